@@ -1,0 +1,34 @@
+"""The agent's errors. Each message names the bad value and the remedy."""
+
+
+class AgentError(Exception):
+    """Base of every error that the agent raises. A command exits with status 1."""
+
+
+class InputError(AgentError):
+    """A setting or a file that the user gave is wrong. A command exits with status 2."""
+
+
+class ReadingError(AgentError):
+    """The hardware could not be read this time. A later try may work."""
+
+
+class RestartNeededError(ReadingError):
+    """The hardware cannot be read again until the agent gets a new container."""
+
+
+class ApiError(AgentError):
+    """The API server refused a request, or did not answer (then `status` is None)."""
+
+    def __init__(self, message: str, status: int | None = None, retry_after_seconds: float | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_after_seconds = retry_after_seconds
+
+
+class RefusedError(AgentError):
+    """A grant cannot be made. `reason` is a short fixed word, used as a metric label."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason

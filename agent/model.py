@@ -1,0 +1,128 @@
+"""The frozen facts and results that pass between the agent's parts. None always means unknown, never zero."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+PREFIX = "vrambudget.io/"
+DRA_DRIVER = "gpu.vrambudget.io"
+
+Mode = Literal["auto", "observe", "device-plugin", "dra"]
+
+
+class Capability(NamedTuple):
+    """A CUDA compute capability. It is a pair, because as text 10.0 sorts before 8.6."""
+
+    major: int
+    minor: int
+
+    def __str__(self) -> str:
+        return f"{self.major}.{self.minor}"
+
+
+class Process(NamedTuple):
+    pid: int
+    used_bytes: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    """A GPU or a MIG instance, as last read."""
+
+    uuid: str | None  # None where only sysfs sees the GPU, which can then never be granted
+    name: str | None = None
+    pci_bus_id: str | None = None
+    compute_capability: Capability | None = None
+    architecture: str | None = None
+    parent_uuid: str | None = None  # set on a MIG instance
+    aliases: tuple[str, ...] = ()  # other ids under which another plugin may hand this device out
+    index: int | None = None  # NVML's
+    minor: int | None = None  # the N of /dev/nvidiaN
+    discrete: bool | None = None
+    numa_node: int | None = None
+    pcie_root: str | None = None
+
+    total_bytes: int | None = None
+    reserved_bytes: int | None = None  # None on old drivers, which count it in `used_bytes`
+    used_bytes: int | None = None
+    free_bytes: int | None = None
+    processes: tuple[Process, ...] | None = None
+    utilization_ratio: float | None = None
+    xid_counts: tuple[tuple[int, int], ...] = ()  # (Xid, times seen since the agent started)
+
+    eligible: bool = True
+    reason: str | None = None  # why it is not eligible
+    fault: str | None = None  # why it is unhealthy, as a sentence; None when healthy
+    fault_kind: str | None = None  # the same as a short fixed word, for a metric label
+
+    @property
+    def key(self) -> str:
+        return self.uuid or self.pci_bus_id or ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """The whole machine at one moment, with the GPUs in bus order."""
+
+    gpus: tuple[Gpu, ...]
+    monotonic_seconds: float  # taken before the driver was asked
+    timestamp_seconds: float
+    driver_version: str | None = None
+    cuda_version: str | None = None
+    simulated: bool = False
+    complete: bool = True  # False where a GPU or a fixed fact may be missing only because something failed
+    warnings: tuple[str, ...] = ()
+
+
+class ContainerRef(NamedTuple):
+    namespace: str
+    pod: str
+    container: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContainerUse:
+    """What one container holds on one GPU."""
+
+    ref: ContainerRef
+    gpu_uuid: str
+    used_bytes: int | None
+    granted_bytes: int | None  # None for a container that has its GPU through another plugin
+    overrun_bytes: int = 0  # above the grant, once that has lasted longer than the grace time
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuBudget:
+    """One GPU's budget. Where they are known, holders + other_plugin + foreign add up to the GPU's used bytes."""
+
+    gpu: Gpu
+    headroom_bytes: int | None
+    holders_bytes: int | None  # what grant holders use
+    other_plugin_bytes: int | None
+    foreign_bytes: int | None
+    overrun_bytes: int | None
+    capacity_bytes: int | None
+    granted_bytes: int
+    available_bytes: int | None  # 0 while `blocked`; None where the size is unknown
+    attributed: bool  # False where the driver cannot say who uses what, so that foreign use is an estimate
+    blocked: str | None  # why nothing new is granted here
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    """Everything that the outputs present."""
+
+    reading: Reading | None = None  # the last good one
+    budgets: tuple[GpuBudget, ...] = ()
+    containers: tuple[ContainerUse, ...] = ()
+    mode: Mode = "observe"  # the one in force, never `auto`
+    unit_bytes: int = 2**30
+    largest_grant_bytes: int = 0  # a whole number of units in device-plugin mode
+    stale: bool = True
+    paused: bool = False
+
+
+class Probes(NamedTuple):
+    """Why the agent is not alive, and why it is not ready. None means that it is."""
+
+    not_alive: str | None
+    not_ready: str | None
