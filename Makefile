@@ -3,7 +3,7 @@ BIN := .venv/bin
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test lint format tools test-gpu lock proto
+.PHONY: demo test lint format tools lock proto
 
 demo: .venv/.demo
 	@$(BIN)/python -m harness.demo
@@ -59,3 +59,5 @@ lock: .venv/.dev
 proto: .venv/.dev
 	$(BIN)/python -m grpc_tools.protoc -Ivrambudget_agent=agent --python_out=.typing --pyi_out=.typing \
 		--grpc_python_out=.typing $(patsubst agent/%,vrambudget_agent/%,$(wildcard agent/proto/*.proto))
+
+include $(wildcard make/*.mk)
