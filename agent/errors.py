@@ -25,6 +25,11 @@ class ApiError(AgentError):
         self.status = status
         self.retry_after_seconds = retry_after_seconds
 
+    @property
+    def outage(self) -> bool:
+        """Whether any other request would have failed too."""
+        return self.status is None or self.status in (401, 429) or self.status >= 500
+
 
 class RefusedError(AgentError):
     """A grant cannot be made. `reason` is a short fixed word, used as a metric label."""

@@ -1,10 +1,13 @@
 """The frozen facts and results that pass between the agent's parts. None always means unknown, never zero."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 PREFIX = "vrambudget.io/"
 DRA_DRIVER = "gpu.vrambudget.io"
+OTHER_PREFIX = "nvidia.com/"
+OTHER_DRA_DRIVER = "gpu.nvidia.com"
 
 Mode = Literal["auto", "observe", "device-plugin", "dra"]
 
@@ -79,6 +82,82 @@ class ContainerRef(NamedTuple):
     container: str
 
 
+class ClaimRef(NamedTuple):
+    namespace: str
+    name: str
+    uid: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grant:
+    """Memory promised on one GPU, through the device plugin (`resource`, `ids`) or through DRA (`claim`)."""
+
+    name: str
+    gpu_uuid: str
+    size_bytes: int
+    pci_bus_id: str | None = None
+    compute_capability: str | None = None
+    serial: int = 0  # a later grant has a higher one
+
+    resource: str | None = None
+    ids: frozenset[str] = frozenset()
+    group: str = ""  # shared by an init container's grant and the grants that take over its ids
+    claim: ClaimRef | None = None
+    share_id: str | None = None
+
+    holders: tuple[ContainerRef, ...] = ()
+    listed: bool = False  # the kubelet has shown it
+    released: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pod:
+    """The little that the agent keeps of a pod on its node."""
+
+    namespace: str
+    name: str
+    uid: str
+    cgroup_uid: str  # a static pod's differs from its uid
+    finished: bool = False
+    container_names: Mapping[str, str] = field(default_factory=dict)  # by container id
+    limits: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # GPU resources, by container name
+    init_containers: frozenset[str] = frozenset()  # without the sidecars
+
+
+@dataclass(frozen=True, kw_only=True)
+class Holding:
+    """The devices that the kubelet says one container was given."""
+
+    ref: ContainerRef
+    ids: Mapping[str, frozenset[str]] = field(default_factory=dict)  # ours, by resource
+    claims: frozenset[tuple[str, str]] = frozenset()  # ours, as claim name and device name
+    other_ids: frozenset[str] = frozenset()  # GPUs from another plugin
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listing:
+    """One answer of the kubelet's pod resources API."""
+
+    pods: frozenset[tuple[str, str]] = frozenset()  # namespace and name
+    holdings: tuple[Holding, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """One GPU's processes, summed by whom they belong to."""
+
+    by_grant: Mapping[str, int] = field(default_factory=dict)
+    by_container: Mapping[ContainerRef, int] = field(default_factory=dict)
+    other_plugin: frozenset[ContainerRef] = frozenset()
+    other_plugin_bytes: int = 0
+    foreign_bytes: int = 0
+    unknown_bytes: int | None = 0  # of processes with no known owner; None if even their size is unknown
+
+    @property
+    def attributed(self) -> bool:
+        return self.unknown_bytes == 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class ContainerUse:
     """What one container holds on one GPU."""
@@ -103,6 +182,7 @@ class GpuBudget:
     capacity_bytes: int | None
     granted_bytes: int
     available_bytes: int | None  # 0 while `blocked`; None where the size is unknown
+    returning_bytes: int = 0  # more that will be available once a reading shows that an ended pod's use is gone
     attributed: bool  # False where the driver cannot say who uses what, so that foreign use is an estimate
     blocked: str | None  # why nothing new is granted here
 
