@@ -1,0 +1,40 @@
+"""Read a pod's GPU memory budget, and fit ONNX models inside it."""
+
+from typing import TYPE_CHECKING
+
+from ._budget import Budget, current_budget
+from ._errors import BudgetError, InputError, InputTooLargeError, VramBudgetError, WorkerError
+
+__all__ = [
+    "Budget",
+    "BudgetError",
+    "InferenceSession",
+    "InputError",
+    "InputTooLargeError",
+    "Plan",
+    "VramBudgetError",
+    "WorkerError",
+    "current_budget",
+    "plan",
+]
+
+if TYPE_CHECKING:
+    from ._planner import Plan
+    from ._runtime.planning import plan
+    from ._runtime.session import InferenceSession
+else:
+    # These load NumPy and ONNX, which a program that only reads its budget should not pay for.
+    _LAZY = {"Plan": "._planner", "plan": "._runtime.planning", "InferenceSession": "._runtime.session"}
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from importlib import import_module
+
+        from ._extras import naming_the_extra
+
+        with naming_the_extra(f"vrambudget.{name}"):
+            return getattr(import_module(_LAZY[name], __name__), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY})

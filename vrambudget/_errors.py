@@ -7,3 +7,15 @@ class VramBudgetError(Exception):
 
 class InputError(VramBudgetError, ValueError):
     """A size, file, shape or option is wrong. A command exits with status 2."""
+
+
+class InputTooLargeError(InputError):
+    """An input is larger than the session planned for. The session still serves smaller ones."""
+
+
+class BudgetError(VramBudgetError):
+    """The model cannot run inside the budget in the way that the caller demands."""
+
+
+class WorkerError(VramBudgetError):
+    """This process may not use the budget: it is one worker too many, or it was forked after the GPU was opened."""
