@@ -1,0 +1,83 @@
+{{- define "vrambudget.fullname" -}}
+{{- $name := ternary .Release.Name (printf "%s-vrambudget" .Release.Name) (contains "vrambudget" .Release.Name) -}}
+{{- $name | trunc 53 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "vrambudget.releaseLabels" -}}
+app.kubernetes.io/name: vrambudget
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{/* Selects the agent's pods, and the metrics Service. */}}
+{{- define "vrambudget.selectorLabels" -}}
+{{ include "vrambudget.releaseLabels" . }}
+app.kubernetes.io/component: agent
+{{- end -}}
+
+{{- define "vrambudget.labels" -}}
+{{ include "vrambudget.releaseLabels" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end -}}
+
+{{- define "vrambudget.image" -}}
+{{- $image := .Values.image -}}
+{{- $repository := required "No vrambudget image is published. Build the Dockerfile, push it, and pass --set image.repository=REGISTRY/vrambudget (see docs/install.md)." $image.repository -}}
+{{- if $image.digest -}}
+{{- printf "%s@%s" $repository $image.digest | quote -}}
+{{- else -}}
+{{- printf "%s:%s" $repository (toString ($image.tag | default .Chart.AppVersion)) | quote -}}
+{{- end -}}
+{{- end -}}
+
+{{/* Non-empty if, on some node, the setting `name` may have one of `values`. Takes `root` as well. */}}
+{{- define "vrambudget.somewhere" -}}
+{{- $settings := .root.Values.settings -}}
+{{- $possible := ternary (append .root.Values.extraModes .root.Values.mode) (list (get $settings .name)) (eq .name "mode") -}}
+{{- range $settings.overrides -}}
+{{- $possible = append $possible (get .settings $.name) -}}
+{{- end -}}
+{{- range $possible }}{{ if has . $.values }}true{{ end }}{{ end -}}
+{{- end -}}
+
+{{- define "vrambudget.devicePlugin" -}}
+{{- include "vrambudget.somewhere" (dict "root" . "name" "mode" "values" (list "auto" "device-plugin")) -}}
+{{- end -}}
+
+{{- define "vrambudget.dra" -}}
+{{- include "vrambudget.somewhere" (dict "root" . "name" "mode" "values" (list "dra")) -}}
+{{- end -}}
+
+{{/* Takes the root and a way of passing a GPU to a container. */}}
+{{- define "vrambudget.injects" -}}
+{{- include "vrambudget.somewhere" (dict "root" (first .) "name" "inject" "values" (rest .)) -}}
+{{- end -}}
+
+{{- define "vrambudget.port" -}}
+{{- .Values.settings.listen | default ":9484" | splitList ":" | last -}}
+{{- end -}}
+
+{{/* The agent's settings file. Each host path but the driver's has the same name inside the container, because the
+agent hands these paths to the kubelet. */}}
+{{- define "vrambudget.settings" -}}
+{{- $host := .Values.host -}}
+{{- $own := dict
+  "mode" .Values.mode
+  "state_dir" (clean $host.stateDir)
+  "device_plugin_dir" (clean $host.devicePluginDir)
+  "pod_resources_socket" (clean (print $host.kubeletRoot "/pod-resources/kubelet.sock"))
+  "plugin_registry_dir" (clean (print $host.kubeletRoot "/plugins_registry"))
+  "dra_plugin_dir" (clean (print $host.kubeletRoot "/plugins/gpu.vrambudget.io"))
+  "cdi_dir" (clean $host.cdiDir)
+  "static_cdi_dir" (clean $host.staticCdiDir)
+-}}
+{{- if $host.driverRoot -}}
+{{- $own = merge $own (dict "driver_root" "/driver-root" "host_driver_root" (clean $host.driverRoot)) -}}
+{{- else if include "vrambudget.injects" (list . "device-nodes") -}}
+{{- fail "settings.inject=device-nodes mounts the driver into each pod: set host.driverRoot to its directory on the nodes." -}}
+{{- end -}}
+{{- if .Values.simulate -}}
+{{- $_ := set $own "simulate" "/etc/vrambudget/machine" -}}
+{{- end -}}
+{{- merge $own .Values.settings | toYaml -}}
+{{- end -}}

@@ -1,0 +1,30 @@
+{{/* Opens a policy: its binding, then the policy as far as `spec:`. Takes `root`, `name` and `action`. */}}
+{{- define "vrambudget.policy" -}}
+{{- $name := printf "%s-%s" (include "vrambudget.fullname" .root) .name -}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ $name }}
+  labels: {{- include "vrambudget.labels" .root | nindent 4 }}
+spec:
+  policyName: {{ $name }}
+  validationActions: [{{ .action }}]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ $name }}
+  labels: {{- include "vrambudget.labels" .root | nindent 4 }}
+spec:
+  failurePolicy: {{ ternary "Fail" "Ignore" (eq .action "Deny") }}
+{{- end -}}
+
+{{/* Limits a policy to the agent's requests, and opens `variables` with the node that its token is bound to. */}}
+{{- define "vrambudget.policyOnAgent" -}}
+matchConditions:
+  - name: from-the-agent
+    expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:{{ include "vrambudget.fullname" . }}'
+variables:
+  - name: ownNode
+    expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+{{- end -}}

@@ -1,0 +1,45 @@
+{{- if and .Values.admissionPolicies.workloads (not .Values.cleanup) }}
+{{- if include "vrambudget.dra" . }}
+---
+# Several devices in one request make the 1.34 scheduler exit. On later ones, all the shares may come from one GPU.
+{{ include "vrambudget.policy" (dict "root" . "name" "one-device" "action" "Deny") }}
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [resource.k8s.io]
+        apiVersions: [v1]
+        operations: [CREATE]
+        resources: [resourceclaims, resourceclaimtemplates]
+  variables:
+    - name: claim
+      expression: "request.kind.kind == 'ResourceClaim' ? dyn(object).spec : dyn(object).spec.spec"
+  validations:
+    - expression: >-
+        variables.claim.?devices.?requests.orValue([]).all(request,
+          (has(request.exactly) ? [request.exactly] : request.?firstAvailable.orValue([])).all(choice,
+            choice.deviceClassName != 'gpu.vrambudget.io' ||
+            (choice.allocationMode == 'ExactCount' && choice.count == 1)))
+      message: a request of class gpu.vrambudget.io is for memory on one GPU, so leave out count and allocationMode
+{{- end }}
+{{- if include "vrambudget.devicePlugin" . }}
+---
+# Kubernetes reads `gpu-memory-gib: 2Gi` as 2,147,483,648 GiB, and leaves the pod Pending for ever.
+{{ include "vrambudget.policy" (dict "root" . "name" "plain-number" "action" "Warn") }}
+  matchConstraints:
+    resourceRules:
+      - apiGroups: ["", apps, batch]
+        apiVersions: [v1]
+        operations: [CREATE, UPDATE]
+        resources: [pods, deployments, statefulsets, daemonsets, jobs, cronjobs]
+  variables:
+    - name: pod
+      expression: >-
+        request.kind.kind == 'Pod' ? dyn(object).spec :
+        dyn(object).spec.?jobTemplate.orValue(dyn(object)).spec.template.spec
+  validations:
+    - expression: >-
+        (variables.pod.containers + variables.pod.?initContainers.orValue([])).all(container,
+          container.?resources.?limits.orValue({}).all(name,
+            !name.startsWith('vrambudget.io/gpu-memory-') || !container.resources.limits[name].matches('[MGT]i?$')))
+      message: the unit of a vrambudget.io/gpu-memory resource is in its name, so write 2 and not 2Gi, or the pod stays Pending
+{{- end }}
+{{- end }}

@@ -1,0 +1,12 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "vrambudget.fullname" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "vrambudget.labels" . | nindent 4 }}
+data:
+  settings.yaml: |
+    {{- include "vrambudget.settings" . | nindent 4 }}
+  {{- with .Values.simulate }}
+  machine: {{ toJson . }}
+  {{- end }}

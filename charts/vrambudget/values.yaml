@@ -1,0 +1,118 @@
+image:
+  # Where you pushed the image built from the Dockerfile. Required, because none is published.
+  repository: ""
+  # Empty means the chart's appVersion.
+  tag: ""
+  # A digest (sha256:...) takes the place of the tag.
+  digest: ""
+  # Always, IfNotPresent or Never.
+  pullPolicy: IfNotPresent
+  # Names of pull secrets in the release's namespace.
+  pullSecrets: []
+
+# observe: labels and metrics only.
+# device-plugin: also offer memory as the resource vrambudget.io/gpu-memory-gib.
+# dra: offer it through resource claims instead (Kubernetes 1.35+, with DRAConsumableCapacity).
+# auto: observe on nodes where NVIDIA's plugin hands out the GPUs, and device-plugin elsewhere.
+mode: auto
+
+# More modes (device-plugin, dra) to give the agent mounts and API verbs for. List a mode here if a node's
+# vrambudget.io/mode label chooses it, and list the old mode after a change until its last pod has ended.
+extraModes: []
+
+# The agent's settings file (docs/settings.md), for example {headroom: 1GiB, inject: cdi}. A change rolls the pods.
+# The mode and the paths are not set here, because the chart must also mount for them.
+settings: {}
+
+# The text of a machine file or `nvidia-smi -q -x` capture that every node reports in place of its hardware.
+# Give it with --set-file. For trials only.
+simulate: ""
+
+# Paths on the nodes.
+host:
+  # The kubelet's --root-dir, which holds pod-resources/, plugins/ and plugins_registry/.
+  kubeletRoot: /var/lib/kubelet
+  # The device plugins' sockets. This does not follow --root-dir.
+  devicePluginDir: /var/lib/kubelet/device-plugins
+  # Grant files and the ledger. It must outlive a reboot, and must not change while a grant is live.
+  stateDir: /var/lib/vrambudget
+  # Where NVIDIA's driver is installed, if no container runtime brings its libraries into the agent's container.
+  driverRoot: ""
+  # Generated CDI specs. The DRA mode writes here.
+  cdiDir: /var/run/cdi
+  # Installed CDI specs, read with `settings.inject: cdi`.
+  staticCdiDir: /etc/cdi
+
+# The RuntimeClass of NVIDIA's runtime (usually nvidia), where that is not the nodes' default runtime.
+runtimeClassName: ""
+
+# Run privileged. Only for nodes with no NVIDIA runtime to open the GPU devices to the agent, as on GKE.
+privileged: false
+
+mig:
+  # Run a second DaemonSet, with CAP_SYS_ADMIN, on MIG nodes. `vrambudget-agent doctor` says when a node needs it.
+  enabled: false
+  # The node label whose value is "true" on those nodes. Not one under vrambudget.io/, which an agent could give itself.
+  nodeLabel: nvidia.com/mig.capable
+
+# The nodes to run on. Where there is no GPU the agent idles.
+nodeSelector:
+  kubernetes.io/os: linux
+
+# Node selector terms, of which a node must also match one: [{matchExpressions: [{key, operator, values}]}].
+nodeSelectorTerms: []
+
+# GPU nodes usually carry this taint.
+tolerations:
+  - key: nvidia.com/gpu
+    operator: Exists
+    effect: NoSchedule
+
+# Without the agent, no pod that asks for GPU memory can start on its node.
+priorityClassName: system-node-critical
+
+# Add the ResourceQuota without which some clusters, such as GKE, refuse that priority class outside kube-system.
+priorityQuota: false
+
+# How many nodes (a number or a percentage) may be without an agent during an upgrade. Running pods are not affected.
+maxUnavailable: 10%
+
+# The agent's requests and limits. There is no CPU limit, since the kubelet admits no pod while it waits for the agent.
+resources:
+  requests: {cpu: 20m, memory: 128Mi}
+  limits: {memory: 512Mi}
+
+# The probes' timing, in the fields of a Kubernetes probe.
+probes:
+  # /healthz, until it first passes.
+  startup: {periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 150}
+  # /healthz: the loop turns and the kubelet's sockets answer.
+  liveness: {periodSeconds: 20, timeoutSeconds: 10, failureThreshold: 3}
+  # /readyz: the reading is fresh and the kubelet knows the agent.
+  readiness: {periodSeconds: 10, timeoutSeconds: 10, failureThreshold: 3}
+
+# More labels for the agent's pods.
+podLabels: {}
+
+# More annotations for the agent's pods.
+podAnnotations: {}
+
+# More variables for the agent's container, as in a pod spec.
+extraEnv: []
+
+admissionPolicies:
+  # Hold each agent to its own node's vrambudget.io/ keys, ResourceSlices and Events. RBAC alone cannot.
+  agent: true
+  # Refuse a claim for several devices of our class in one request, and warn of a limit such as `gpu-memory-gib: 2Gi`.
+  workloads: true
+
+networkPolicy:
+  # Allow only scrapes in, and only the API server's ports out.
+  enabled: false
+  # Who may scrape, as NetworkPolicy peers. Empty means anyone.
+  scrapers: []
+  # The TCP ports of the API server's Service and of its endpoints.
+  apiServerPorts: [443, 6443]
+
+# Instead of the agent, run `vrambudget-agent cleanup` on every node. docs/operations.md has the steps.
+cleanup: false

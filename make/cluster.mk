@@ -1,0 +1,4 @@
+.PHONY: manifests test-packages
+
+manifests: .venv/.dev tools
+	$(BIN)/python -m harness.chart
