@@ -1,0 +1,267 @@
+"""The one door to NVML. Only the helper process imports this, since any call may hang."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+from vrambudget._busid import normalize_bus_id
+
+from . import libraries
+from .report import Device, Fault, Instance, Memory, Report
+
+_Handle = Any
+_DOWN: dict[int, Fault] = {
+    pynvml.NVML_ERROR_GPU_IS_LOST: "lost",
+    pynvml.NVML_ERROR_RESET_REQUIRED: "reset-required",
+}
+_ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+# Older bindings lack these names: NVML_FI_DEV_GET_GPU_RECOVERY_ACTION and nvmlDeviceGpuRecoveryAction_t.
+_RECOVERY_FIELD = 230
+_RECOVERY_FAULTS: dict[int, Fault] = {
+    1: "reset-required",
+    2: "reboot-required",
+    3: "reset-required",
+    4: "reset-required",
+    6: "reset-required",
+    7: "reboot-required",
+}
+_MAX_PID = 2**22
+_MAX_EVENTS = 1000  # for one report, so that a storm of Xids cannot make it miss its deadline
+
+
+class Nvml:
+    def __init__(self, driver_root: Path | None) -> None:
+        self._driver_root = driver_root
+        self._versions: Report | None = None  # set while NVML is open
+        self._events: Any = None
+        self._identities: dict[str, Device] = {}
+        self._listening: set[str] = set()
+        self._uuids: dict[int, str] = {}  # by handle, since a GPU that fell off the bus cannot be asked
+
+    def read(self) -> Report:
+        try:
+            versions = self._versions = self._open() if self._versions is None else self._versions
+            count = pynvml.nvmlDeviceGetCount()
+        except pynvml.NVMLError as error:
+            self.close()
+            return {"devices": [], "warnings": [], "nvml_error": error.value}
+        report: Report = {**versions, "devices": [], "warnings": []}
+        for index in range(count):
+            device: Device = {"index": index}
+            try:
+                self._read_device(pynvml.nvmlDeviceGetHandleByIndex(index), device, report)
+            except pynvml.NVMLError as error:
+                self._note_failure(device, error, report)
+            if "uuid" in device:
+                report["devices"].append(device)
+        self._drain_events(report)
+        self._listening &= {device["uuid"] for device in report["devices"] if "fault" not in device}
+        return report
+
+    def close(self) -> None:
+        if self._events:
+            with contextlib.suppress(pynvml.NVMLError):
+                pynvml.nvmlEventSetFree(self._events)
+        if self._versions is not None:
+            with contextlib.suppress(pynvml.NVMLError):
+                pynvml.nvmlShutdown()
+        self._versions = self._events = None
+        self._identities.clear()
+        self._listening.clear()
+        self._uuids.clear()
+
+    def _open(self) -> Report:
+        libraries.preload(libraries.NVML, self._driver_root)
+        pynvml.nvmlInit()
+        versions: Report = {}
+        with contextlib.suppress(pynvml.NVMLError, UnicodeError):
+            versions["driver_version"] = pynvml.nvmlSystemGetDriverVersion()
+        with contextlib.suppress(pynvml.NVMLError):
+            versions["cuda_version"] = cuda_version_text(pynvml.nvmlSystemGetCudaDriverVersion())
+        with contextlib.suppress(pynvml.NVMLError):
+            self._events = pynvml.nvmlEventSetCreate()
+        return versions
+
+    def _read_device(self, handle: _Handle, device: Device, report: Report) -> None:
+        uuid = device["uuid"] = pynvml.nvmlDeviceGetUUID(handle)
+        device.update(self._identities.get(uuid) or self._identify(handle, uuid, report))
+        if uuid not in self._listening:
+            self._listen(handle, uuid, report)
+        if fault := _pending_fault(handle):
+            device["fault"] = fault
+        if (_supported(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
+            device["instances"] = _read_instances(handle, uuid, report)
+            with contextlib.suppress(pynvml.NVMLError):  # only a privileged process may read the parent
+                _read_memory(handle, device)
+            return
+        device["discrete"] = _read_memory(handle, device)
+        _read_processes(handle, device, uuid, report)
+        if rates := _optional(pynvml.nvmlDeviceGetUtilizationRates, handle):
+            device["utilization_percent"] = rates.gpu
+
+    def _identify(self, handle: _Handle, uuid: str, report: Report) -> Device:
+        """Read the fixed facts. They are kept, unless one failed in a way that may pass."""
+        failures = []
+
+        def ask(function: Callable[..., Any]) -> Any:
+            try:
+                return _supported(function, handle)
+            except (pynvml.NVMLError, UnicodeError) as error:
+                failures.append(f"{uuid}: {function.__name__} failed ({error})")
+                return None
+
+        identity: Device = {}
+        if name := ask(pynvml.nvmlDeviceGetName):
+            identity["name"] = name
+        if (pci := ask(pynvml.nvmlDeviceGetPciInfo)) and (bus_id := normalize_bus_id(pci.busId)):
+            identity["pci_bus_id"] = bus_id
+        if capability := ask(pynvml.nvmlDeviceGetCudaComputeCapability):
+            identity["capability"] = list(capability)
+        if (minor := _optional(pynvml.nvmlDeviceGetMinorNumber, handle)) is not None:
+            identity["minor"] = minor
+        if failures:
+            report["warnings"] += failures
+            report["partial"] = True
+        else:
+            self._identities[uuid] = identity
+        return identity
+
+    def _listen(self, handle: _Handle, uuid: str, report: Report) -> None:
+        try:
+            if self._events:
+                pynvml.nvmlDeviceRegisterEvents(handle, pynvml.nvmlEventTypeXidCriticalError, self._events)
+                self._listening.add(uuid)
+                self._uuids[_address(handle)] = uuid
+                return
+        except pynvml.NVMLError as error:
+            if error.value in _DOWN:
+                raise
+        report["warnings"].append(f"{uuid}: the driver does not deliver Xid errors here, so none will be seen")
+
+    def _note_failure(self, device: Device, error: Any, report: Report) -> None:
+        device["fault"] = _DOWN.get(error.value, "unreadable")
+        report["partial"] = True
+        report["warnings"].append(f"NVML cannot read GPU {device.get('uuid', device['index'])}: {error}")
+        if "uuid" not in device and error.value != pynvml.NVML_ERROR_NO_PERMISSION:
+            report["unnamed_fault"] = device["fault"]
+
+    def _drain_events(self, report: Report) -> None:
+        for _ in range(_MAX_EVENTS if self._events else 0):
+            try:
+                event = pynvml.nvmlEventSetWait_v2(self._events, 0)
+            except pynvml.NVMLError:  # a timeout, once none is left
+                return
+            # An Xid from no known GPU is charged to them all.
+            uuid = self._uuids.get(_address(event.device))
+            for suspect in [uuid] if uuid else self._uuids.values():
+                report.setdefault("xids", {}).setdefault(suspect, []).append(event.eventData)
+
+
+def cuda_version_text(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def _address(handle: _Handle) -> int:
+    return int.from_bytes(bytes(handle), "little")
+
+
+def _supported(function: Callable[..., Any], *arguments: object) -> Any:
+    """Return None where the GPU or the driver has no such thing. Any other failure is raised."""
+    try:
+        return function(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in _ABSENT:
+            return None
+        raise
+
+
+def _optional(function: Callable[..., Any], *arguments: object) -> Any:
+    """Return None on any failure, unless it says that the GPU is down."""
+    try:
+        return function(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in _DOWN:
+            raise
+        return None
+
+
+def _pending_fault(handle: _Handle) -> Fault | None:
+    """Drivers from 570 name the recovery that a GPU needs. Older ones show memory repairs that await a reset."""
+    fields = _optional(pynvml.nvmlDeviceGetFieldValues, handle, [_RECOVERY_FIELD])
+    if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS:
+        return _RECOVERY_FAULTS.get(fields[0].value.uiVal)
+    if rows := _optional(pynvml.nvmlDeviceGetRemappedRows, handle):
+        return "reset-required" if any(rows[2:]) else None
+    return "reset-required" if _optional(pynvml.nvmlDeviceGetRetiredPagesPendingStatus, handle) else None
+
+
+def _read_memory(handle: _Handle, into: Memory) -> bool:
+    """Return False for a GPU that has no memory of its own."""
+    if memory := _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
+        into["reserved_bytes"] = memory.reserved
+    elif not (memory := _supported(pynvml.nvmlDeviceGetMemoryInfo, handle)):
+        return False
+    into["total_bytes"], into["used_bytes"], into["free_bytes"] = memory.total, memory.used, memory.free
+    return True
+
+
+def _read_processes(handle: _Handle, into: Memory, uuid: str, report: Report) -> None:
+    try:
+        entries = _list_processes(handle, "Compute")
+        if entries is None:
+            return
+        entries += (_list_processes(handle, "Graphics") or []) + (_list_processes(handle, "MPSCompute") or [])
+    except pynvml.NVMLError as error:
+        if error.value in _DOWN:
+            raise
+        report["warnings"].append(f"{uuid}: NVML cannot list processes ({error})")
+        return
+    used: dict[int, int] = {}
+    for entry in entries:
+        size = entry.usedGpuMemory or 0
+        if not 0 < entry.pid <= _MAX_PID or size > into.get("total_bytes", size):
+            report["warnings"].append(f"{uuid}: NVML's process list is garbled, as in driver 535.43 to 535.86")
+            return
+        used[entry.pid] = max(size, used.get(entry.pid, 0))  # one process can be in several lists
+    # A context is never free, so a size of 0 is how some drivers say that they do not know.
+    into["processes"] = [(pid, size or None) for pid, size in sorted(used.items())]
+
+
+def _list_processes(handle: _Handle, kind: str, tries: int = 3) -> list[Any] | None:
+    try:
+        for version in ("v3", "v2"):
+            function = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_{version}", None)
+            if function and (entries := _supported(function, handle)) is not None:
+                return list(entries)
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_INSUFFICIENT_SIZE or tries == 1:
+            raise
+        return _list_processes(handle, kind, tries - 1)  # the list grew between the binding's two calls
+    return None
+
+
+def _read_instances(parent: _Handle, parent_uuid: str, report: Report) -> list[Instance]:
+    instances = []
+    for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(parent)):
+        try:
+            handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(parent, slot)
+            instance: Instance = {
+                "uuid": pynvml.nvmlDeviceGetUUID(handle),
+                "gpu_instance": pynvml.nvmlDeviceGetGpuInstanceId(handle),
+            }
+            if name := _optional(pynvml.nvmlDeviceGetName, handle):
+                instance["name"] = name
+            _read_memory(handle, instance)
+            _read_processes(handle, instance, instance["uuid"], report)
+            instances.append(instance)
+        except pynvml.NVMLError as error:
+            if error.value in _DOWN:
+                raise
+            if error.value != pynvml.NVML_ERROR_NOT_FOUND:  # an empty slot
+                report["partial"] = True
+                report["denied_mig"] = report.get("denied_mig") or error.value == pynvml.NVML_ERROR_NO_PERMISSION
+                report["warnings"].append(f"{parent_uuid}: NVML cannot read a MIG device ({error})")
+    return instances

@@ -1,0 +1,58 @@
+"""What the driver says, or a simulation of it. These cross a pipe as JSON, so an unknown value is simply absent."""
+
+from typing import Literal, TypedDict
+
+Fault = Literal["lost", "unreadable", "reset-required", "reboot-required"]
+
+# Why NVML did not start.
+DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND, VERSION_MISMATCH, UNKNOWN_ERROR = 9, 12, 18, 999
+
+
+class Memory(TypedDict, total=False):
+    total_bytes: int
+    reserved_bytes: int
+    used_bytes: int
+    free_bytes: int
+    processes: list[tuple[int, int | None]]
+
+
+class Instance(Memory, total=False):
+    """A MIG device. Those with the same `gpu_instance` each report the same memory."""
+
+    uuid: str
+    name: str
+    gpu_instance: int
+
+
+class Device(Memory, total=False):
+    uuid: str
+    name: str
+    pci_bus_id: str
+    capability: list[int]
+    index: int  # absent where NVML does not list the GPU
+    minor: int
+    discrete: bool
+    utilization_percent: int
+    instances: list[Instance]  # present, even if empty, while MIG is on
+    fault: Fault
+
+
+class Report(TypedDict, total=False):
+    devices: list[Device]
+    xids: dict[str, list[int]]  # raised since the last report, by UUID
+    were_reset: list[str]  # UUIDs; only a simulation can know
+    driver_version: str
+    cuda_version: str
+    nvml_error: int
+    cuda_error: str
+    denied_mig: bool  # MIG is on, and this process may not read all of it
+    unnamed_fault: Fault  # of a GPU that NVML counts but cannot name
+    partial: bool  # a device or one of its fixed facts could not be read
+    warnings: list[str]
+
+
+class Request(TypedDict):
+    bus_ids: list[str]  # the GPUs that sysfs expects the driver to have
+    procfs: str
+    try_cuda: bool  # even if NVML leaves nothing to ask
+    seconds: float  # after which nobody waits for the answer
