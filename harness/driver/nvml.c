@@ -1,0 +1,286 @@
+/* A double of libnvidia-ml.so.1: the calls that this project makes, with NVML's layouts and error codes. */
+#include "state.h"
+
+enum { UNINITIALIZED = 1, INVALID = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, NOT_LOADED = 9, TIMEOUT = 10 };
+enum { LOST = 15, WRONG_VERSION = 25 };
+enum { COMPUTE = 1, GRAPHICS = 2, MPS = 4 };
+#define MIG_SLOTS 7
+#define RECOVERY_FIELD 230
+
+/* A handle stands for a UUID, so it outlives a reload of the machine. */
+typedef struct { char uuid[96]; int listening, xids_seen; } Handle;
+typedef struct { char legacy_bus_id[16]; unsigned domain, bus, device, device_id, subsystem; char bus_id[32]; } Pci;
+typedef struct { unsigned long long total, free, used; } Memory;
+typedef struct { unsigned version; unsigned long long total, reserved, free, used; } MemoryV2;
+typedef struct { unsigned pid; unsigned long long bytes; unsigned gpu_instance, compute_instance; } Process;
+typedef struct { Handle *device; unsigned long long type, data; unsigned gpu_instance, compute_instance; } Event;
+typedef struct { unsigned id, scope; long long time, latency; unsigned type, status; unsigned long long value; } Field;
+
+static Handle handles[4 * MAX_DEVICES];
+static int handle_count, users;
+
+static Handle *handle_of(int device) {
+    for (int i = 0; i < handle_count; i++)
+        if (!strcmp(handles[i].uuid, machine.devices[device].uuid)) return &handles[i];
+    if (handle_count == 4 * MAX_DEVICES) abort();
+    strcpy(handles[handle_count].uuid, machine.devices[device].uuid);
+    return &handles[handle_count++];
+}
+
+static int find(const char *uuid) {
+    for (int i = 0; i < machine.device_count; i++)
+        if (!strcmp(machine.devices[i].uuid, uuid)) return i;
+    return NO_DEVICE;
+}
+
+/* Return the nth device whose parent is `parent`, which is -1 for whole GPUs. */
+static int child(int parent, unsigned n) {
+    for (int i = 0; i < machine.device_count; i++)
+        if (machine.devices[i].parent == parent && !n--) return i;
+    return NO_DEVICE;
+}
+
+#define ON_SYSTEM \
+    ENTER(NOT_LOADED); \
+    if (!users) return UNINITIALIZED; \
+    TRY(injected(__func__, NO_DEVICE))
+
+#define ON_DEVICE \
+    ENTER(NOT_LOADED); \
+    if (!users) return UNINITIALIZED; \
+    TRY(injected(__func__, find(handle->uuid))); \
+    int at = find(handle->uuid); \
+    if (at < 0) return LOST; \
+    __attribute__((unused)) const Device *device = &machine.devices[at]
+
+static int copy(char *out, unsigned size, const char *text) {
+    return snprintf(out, size, "%s", text) < (int)size ? 0 : TOO_SMALL;
+}
+
+const char *nvmlErrorString(int code) {
+    static __thread char text[32];
+    snprintf(text, sizeof text, "Error %d", code);
+    return text;
+}
+
+int nvmlInitWithFlags(unsigned flags) {
+    ENTER(NOT_LOADED);
+    TRY(injected(__func__, NO_DEVICE));
+    users++;
+    record("nvmlInit");
+    return 0;
+}
+
+int nvmlShutdown(void) {
+    ENTER(NOT_LOADED);
+    if (!users) return UNINITIALIZED;
+    int code = injected(__func__, NO_DEVICE);
+    if (!--users)
+        for (int i = 0; i < handle_count; i++) handles[i].listening = 0;
+    record("nvmlShutdown");
+    return code;
+}
+
+int nvmlSystemGetDriverVersion(char *out, unsigned size) {
+    ON_SYSTEM;
+    return copy(out, size, machine.driver_version);
+}
+
+int nvmlSystemGetCudaDriverVersion(int *version) {
+    ON_SYSTEM;
+    *version = machine.cuda_version;
+    return 0;
+}
+
+int nvmlDeviceGetCount_v2(unsigned *count) {
+    ON_SYSTEM;
+    for (*count = 0; child(-1, *count) >= 0;) ++*count;
+    return 0;
+}
+
+static int give_handle(const char *function, int device, int missing_code, Handle **out) {
+    if (!users) return UNINITIALIZED;
+    TRY(injected(function, device));
+    if (device < 0) return missing_code;
+    *out = handle_of(device);
+    return 0;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle **out) {
+    ENTER(NOT_LOADED);
+    return give_handle(__func__, child(-1, index), INVALID, out);
+}
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, Handle **out) {
+    ENTER(NOT_LOADED);
+    return give_handle(__func__, find(uuid), NOT_FOUND, out);
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(Handle *handle, unsigned slot, Handle **out) {
+    ON_DEVICE;
+    return give_handle(__func__, child(at, slot), NOT_FOUND, out);
+}
+
+int nvmlDeviceGetUUID(Handle *handle, char *out, unsigned size) {
+    ON_DEVICE;
+    return copy(out, size, device->uuid);
+}
+
+int nvmlDeviceGetName(Handle *handle, char *out, unsigned size) {
+    ON_DEVICE;
+    return copy(out, size, device->name);
+}
+
+int nvmlDeviceGetPciInfo_v3(Handle *handle, Pci *pci) {
+    ON_DEVICE;
+    if (!strcmp(device->bus_id, "none")) return NOT_SUPPORTED;
+    sscanf(device->bus_id, "%x:%x:%x", &pci->domain, &pci->bus, &pci->device);
+    spell_bus_id(device, 4, pci->legacy_bus_id, sizeof pci->legacy_bus_id);
+    spell_bus_id(device, 8, pci->bus_id, sizeof pci->bus_id);
+    pci->device_id = 0x10de;
+    return 0;
+}
+
+int nvmlDeviceGetCudaComputeCapability(Handle *handle, int *major, int *minor) {
+    ON_DEVICE;
+    if (device->parent >= 0) return INVALID;
+    *major = device->major, *minor = device->minor;
+    return device->major < 0 ? NOT_SUPPORTED : 0;
+}
+
+int nvmlDeviceGetMinorNumber(Handle *handle, unsigned *number) {
+    ON_DEVICE;
+    *number = device->minor_number;
+    return 0;
+}
+
+int nvmlDeviceGetMemoryInfo(Handle *handle, Memory *memory) {
+    ON_DEVICE;
+    *memory = (Memory){device->total, device->free, device->used + (device->reserved > 0 ? device->reserved : 0)};
+    return device->total < 0 ? NOT_SUPPORTED : 0;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(Handle *handle, MemoryV2 *memory) {
+    ON_DEVICE;
+    if (memory->version != 0x02000028) return WRONG_VERSION;
+    *memory = (MemoryV2){memory->version, device->total, device->reserved, device->free, device->used};
+    return device->total < 0 || device->reserved < 0 ? NOT_SUPPORTED : 0;
+}
+
+int nvmlDeviceGetUtilizationRates(Handle *handle, unsigned rates[2]) {
+    ON_DEVICE;
+    rates[0] = rates[1] = device->utilization;
+    return device->utilization < 0 ? NOT_SUPPORTED : 0;
+}
+
+static int list_processes(int at, int list, unsigned *count, char *out) {
+    unsigned room = *count, instance = machine.devices[at].gpu_instance;
+    *count = 0;
+    for (int i = 0; i < machine.process_count; i++) {
+        int on = machine.processes[i].device;
+        if ((on != at && machine.devices[on].parent != at) || !(machine.processes[i].lists & list)) continue;
+        Process entry = {machine.processes[i].pid, machine.processes[i].bytes, instance, instance == -1u ? -1u : 0};
+        if (*count < room) memcpy(out + *count * machine.process_stride, &entry, sizeof entry);
+        ++*count;
+    }
+    return *count > room ? TOO_SMALL : 0;
+}
+
+#define LIST(name, list) \
+    int name(Handle *handle, unsigned *count, char *out) { \
+        ON_DEVICE; \
+        return list_processes(at, list, count, out); \
+    }
+LIST(nvmlDeviceGetComputeRunningProcesses_v3, COMPUTE)
+LIST(nvmlDeviceGetComputeRunningProcesses_v2, COMPUTE)
+LIST(nvmlDeviceGetGraphicsRunningProcesses_v3, GRAPHICS)
+LIST(nvmlDeviceGetGraphicsRunningProcesses_v2, GRAPHICS)
+LIST(nvmlDeviceGetMPSComputeRunningProcesses_v3, MPS)
+LIST(nvmlDeviceGetMPSComputeRunningProcesses_v2, MPS)
+
+int nvmlDeviceGetMigMode(Handle *handle, unsigned *current, unsigned *pending) {
+    ON_DEVICE;
+    *current = *pending = device->mig_mode;
+    return device->mig_mode < 0 ? NOT_SUPPORTED : 0;
+}
+
+int nvmlDeviceGetMaxMigDeviceCount(Handle *handle, unsigned *count) {
+    ON_DEVICE;
+    *count = device->mig_mode > 0 ? MIG_SLOTS : 0;
+    return 0;
+}
+
+int nvmlDeviceGetGpuInstanceId(Handle *handle, unsigned *id) {
+    ON_DEVICE;
+    *id = device->gpu_instance;
+    return device->parent < 0 ? NOT_SUPPORTED : 0;
+}
+
+int nvmlDeviceGetDeviceHandleFromMigDeviceHandle(Handle *handle, Handle **out) {
+    ON_DEVICE;
+    return give_handle(__func__, device->parent < 0 ? NO_DEVICE : device->parent, INVALID, out);
+}
+
+int nvmlDeviceGetFieldValues(Handle *handle, int count, Field *fields) {
+    ON_DEVICE;
+    for (int i = 0; i < count; i++) {
+        fields[i].status = fields[i].id == RECOVERY_FIELD && atoi(machine.driver_version) >= 570 ? 0 : NOT_SUPPORTED;
+        fields[i].type = 1;
+        fields[i].value = fields[i].status ? 0 : device->recovery;
+    }
+    return 0;
+}
+
+int nvmlDeviceGetRemappedRows(Handle *handle, unsigned *corrected, unsigned *uncorrected, unsigned *pending,
+                              unsigned *failed) {
+    ON_DEVICE;
+    *corrected = *failed = 0;
+    *uncorrected = *pending = device->recovery != 0;
+    return device->major < 8 ? NOT_SUPPORTED : 0;
+}
+
+int nvmlDeviceGetRetiredPagesPendingStatus(Handle *handle, unsigned *pending) {
+    ON_DEVICE;
+    *pending = device->recovery != 0;
+    return device->major < 8 ? 0 : NOT_SUPPORTED;
+}
+
+/* Return the device's nth Xid, or 0. */
+static int nth_xid(int at, int n) {
+    for (int i = 0; i < machine.xid_count; i++)
+        if (machine.xids[i].device == at && !n--) return machine.xids[i].xid;
+    return 0;
+}
+
+int nvmlEventSetCreate(void **set) {
+    ON_SYSTEM;
+    *set = handles;
+    return 0;
+}
+
+int nvmlEventSetFree(void *set) {
+    ON_SYSTEM;
+    return 0;
+}
+
+int nvmlDeviceRegisterEvents(Handle *handle, unsigned long long types, void *set) {
+    ON_DEVICE;
+    if (!handle->listening) /* earlier events are not delivered */
+        for (handle->xids_seen = 0; nth_xid(at, handle->xids_seen);) handle->xids_seen++;
+    handle->listening = (types & 8) != 0;
+    return 0;
+}
+
+int nvmlEventSetWait_v2(void *set, Event *event, unsigned milliseconds) {
+    ON_SYSTEM;
+    for (Handle *handle = handles; handle < handles + handle_count; handle++) {
+        if (!handle->listening) continue;
+        int at = find(handle->uuid), xid = nth_xid(at, handle->xids_seen);
+        while (handle->xids_seen && !nth_xid(at, handle->xids_seen - 1)) handle->xids_seen--; /* the list was cut */
+        if (!xid) continue;
+        handle->xids_seen++;
+        *event = (Event){handle, 8, xid, -1u, -1u};
+        return 0;
+    }
+    return TIMEOUT;
+}
