@@ -142,6 +142,8 @@ spec:
         vrambudget.io/nodes: plain
       annotations:
         checksum/settings: fd956c0b5e1d93beb9e2a781cb2f46aaa8c3eea861f5de2a52356e80b25f8d4b
+        prometheus.io/port: "9484"
+        prometheus.io/scrape: "true"
     spec:
       serviceAccountName: vrambudget
       enableServiceLinks: false

@@ -140,6 +140,8 @@ spec:
         vrambudget.io/nodes: plain
       annotations:
         checksum/settings: 8d069903109025cc89c49aaf7ba1eb652ddec3942dc303626d6a6d16509927b9
+        prometheus.io/port: "9484"
+        prometheus.io/scrape: "true"
     spec:
       serviceAccountName: vrambudget
       enableServiceLinks: false

@@ -114,5 +114,28 @@ networkPolicy:
   # The TCP ports of the API server's Service and of its endpoints.
   apiServerPorts: [443, 6443]
 
+monitoring:
+  # Put prometheus.io/scrape annotations on the agent's pods. Ignored with a ServiceMonitor, so that nothing is scraped twice.
+  annotations: true
+  # Labels for the ServiceMonitor and the PrometheusRule, by which your Prometheus selects them.
+  labels: {}
+  serviceMonitor:
+    # Create a ServiceMonitor. Needs the Prometheus Operator.
+    enabled: false
+    # Time between scrapes.
+    interval: 30s
+  rules:
+    # Create a PrometheusRule with the alerts and recording rules. Needs the Prometheus Operator.
+    enabled: false
+    # Names of alerts to leave out.
+    disabledAlerts: []
+  dashboards:
+    # Create a ConfigMap for each Grafana dashboard.
+    enabled: false
+    # Their namespace, if Grafana looks in only one. Empty means the release's.
+    namespace: ""
+    # The labels by which Grafana's sidecar finds them.
+    labels: {grafana_dashboard: "1"}
+
 # Instead of the agent, run `vrambudget-agent cleanup` on every node. docs/operations.md has the steps.
 cleanup: false

@@ -26,7 +26,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- if $image.digest -}}
 {{- printf "%s@%s" $repository $image.digest | quote -}}
 {{- else -}}
-{{- printf "%s:%s" $repository (toString ($image.tag | default .Chart.AppVersion)) | quote -}}
+{{- printf "%s:%s" $repository ($image.tag | default .Chart.AppVersion | toJson | trimAll "\"") | quote -}}
 {{- end -}}
 {{- end -}}
 

@@ -27,8 +27,11 @@ spec:
     metadata:
       {{- $labels := merge (include "vrambudget.selectorLabels" . | fromYaml) (dict "vrambudget.io/nodes" $nodes) .Values.podLabels }}
       labels: {{- toYaml $labels | nindent 8 }}
-      {{- $checksum := dict "checksum/settings" (include "vrambudget.settings" . | sha256sum) }}
-      annotations: {{- merge $checksum .Values.podAnnotations | toYaml | nindent 8 }}
+      {{- $annotations := dict "checksum/settings" (include "vrambudget.settings" . | sha256sum) }}
+      {{- if and .Values.monitoring.annotations (not .Values.monitoring.serviceMonitor.enabled) }}
+      {{- $annotations = merge $annotations (dict "prometheus.io/scrape" "true" "prometheus.io/port" (include "vrambudget.port" .)) }}
+      {{- end }}
+      annotations: {{- merge $annotations .Values.podAnnotations | toYaml | nindent 8 }}
     spec:
       serviceAccountName: {{ include "vrambudget.fullname" . }}
       {{- include "vrambudget.podBasics" . | nindent 6 }}

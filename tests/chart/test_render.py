@@ -1,0 +1,173 @@
+"""What the chart renders, with no cluster."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+import vrambudget_agent.config
+from harness import chart
+from harness.controlplane import CHART, CommandError
+from harness.tools import ROOT
+from vrambudget_agent.settings import NodeSettings, Settings
+
+SCHEMA = json.loads((CHART / "values.schema.json").read_text())
+PROFILES = sorted((CHART / "profiles").glob("*.yaml"))
+
+KUBELET = "/var/lib/kubelet"
+OBSERVE_MOUNTS = {f"{KUBELET}/pod-resources": "ro"}
+PLUGIN_MOUNTS = OBSERVE_MOUNTS | {"/var/lib/vrambudget": "rw", f"{KUBELET}/device-plugins": "rw"}
+DRA_MOUNTS = OBSERVE_MOUNTS | dict.fromkeys(
+    ["/var/lib/vrambudget", "/var/run/cdi", f"{KUBELET}/plugins_registry", f"{KUBELET}/plugins/gpu.vrambudget.io"], "rw"
+)
+OBSERVE_VERBS = {"nodes": "get list watch patch", "pods": "list watch", "events": "create"}
+PLUGIN_VERBS = OBSERVE_VERBS | {"nodes/status": "patch"}
+DRA_VERBS = OBSERVE_VERBS | {"resourceslices": "list watch create update delete", "resourceclaims": "get"}
+
+
+def pod_of(objects, name="vrambudget"):
+    return objects[f"DaemonSet/{name}"]["spec"]["template"]
+
+
+def host_mounts(objects):
+    spec = pod_of(objects)["spec"]
+    paths = {volume["name"]: volume["hostPath"]["path"] for volume in spec["volumes"] if "hostPath" in volume}
+    mounts = spec["containers"][0]["volumeMounts"]
+    return {paths[each["name"]]: "ro" if each.get("readOnly") else "rw" for each in mounts if each["name"] in paths}
+
+
+def verbs(objects):
+    rules = objects["ClusterRole/vrambudget"]["rules"]
+    return {resource: " ".join(rule["verbs"]) for rule in rules for resource in rule["resources"]}
+
+
+def agent_settings(objects, directory):
+    path = directory / "settings.yaml"
+    path.write_text(objects["ConfigMap/vrambudget"]["data"]["settings.yaml"])
+    return vrambudget_agent.config.load_settings({}, path)
+
+
+@pytest.mark.parametrize("path", chart.MANIFESTS, ids=lambda path: path.name)
+def test_manifests_are_what_the_chart_renders(path):
+    assert path.read_text() == chart.manifest_text(chart.MANIFESTS[path]), "run `make manifests`"
+
+
+def test_chart_and_package_have_one_version():
+    version = re.search(r'^version = "(.*)"', (ROOT / "pyproject.toml").read_text(), re.MULTILINE)[1]
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
+
+
+def test_every_value_has_a_comment():
+    lines = (CHART / "values.yaml").read_text().splitlines()
+
+    def uncommented(node, schema):
+        for key, value in node.value:
+            group = schema["properties"][key.value]
+            if key.value != "resources" and "properties" in group and value.value:
+                yield from uncommented(value, group)
+            elif not lines[key.start_mark.line - 1].lstrip().startswith("#"):
+                yield key.value
+
+    assert list(uncommented(yaml.compose("\n".join(lines)), SCHEMA)) == []
+
+
+def test_schema_has_each_setting_that_the_chart_does_not_set_itself():
+    paths = {name for name, field in Settings.model_fields.items() if "Path" in str(field.annotation)}
+    settings = SCHEMA["properties"]["settings"]["properties"]
+    assert settings.keys() == Settings.model_fields.keys() - paths - {"mode", "node_name"}
+    per_node = settings["overrides"]["items"]["properties"]["settings"]["properties"]
+    assert per_node.keys() == NodeSettings.model_fields.keys() - paths
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"image": {}}, "--set image.repository"),
+        ({"tolerance": []}, "tolerance"),
+        ({"host": {"stateDirectory": "/x"}}, "stateDirectory"),
+        ({"host": {"stateDir": "/"}}, "stateDir"),
+        ({"settings": {"headrom": "1Gi"}}, "headrom"),
+        ({"settings": {"state_dir": "/x"}}, "state_dir"),
+        ({"settings": {"inject": "device-nodes"}}, "set host.driverRoot"),
+        ({"mode": "plugin"}, "device-plugin"),
+        ({"mig": {"nodeLabel": "vrambudget.io/mig"}}, "nodeLabel"),
+    ],
+)
+def test_a_wrong_value_is_refused_by_name(values, named):
+    with pytest.raises(CommandError, match=named):
+        chart.template(values=values)
+
+
+@pytest.mark.parametrize(
+    ("values", "mounts", "allowed"),
+    [
+        ({"mode": "observe"}, OBSERVE_MOUNTS, OBSERVE_VERBS),
+        ({}, PLUGIN_MOUNTS, PLUGIN_VERBS),
+        ({"mode": "device-plugin"}, PLUGIN_MOUNTS, PLUGIN_VERBS),
+        ({"mode": "dra"}, DRA_MOUNTS, DRA_VERBS),
+        ({"mode": "dra", "extraModes": ["device-plugin"]}, PLUGIN_MOUNTS | DRA_MOUNTS, PLUGIN_VERBS | DRA_VERBS),
+        (
+            {"mode": "observe", "settings": {"overrides": [{"match_labels": {"a": "b"}, "settings": {"mode": "dra"}}]}},
+            DRA_MOUNTS,
+            DRA_VERBS,
+        ),
+        ({"settings": {"inject": "cdi"}}, PLUGIN_MOUNTS | {"/etc/cdi": "ro", "/var/run/cdi": "ro"}, PLUGIN_VERBS),
+        ({"settings": {"inject": "volume-mounts"}}, PLUGIN_MOUNTS | {"/dev/null": "ro"}, PLUGIN_VERBS),
+        ({"host": {"driverRoot": "/run/nvidia/driver/"}}, PLUGIN_MOUNTS | {"/run/nvidia/driver": "ro"}, PLUGIN_VERBS),
+    ],
+)
+def test_a_mode_gets_only_the_mounts_and_verbs_that_it_needs(values, mounts, allowed):
+    objects = chart.render(values=values)
+    assert host_mounts(objects) == mounts
+    assert verbs(objects) == allowed
+    assert ("DeviceClass/gpu.vrambudget.io" in objects) == ("resourceslices" in allowed)
+    spec = pod_of(objects)["spec"]
+    assert spec["securityContext"]["seccompProfile"] == {"type": "RuntimeDefault"}
+    assert spec["containers"][0]["securityContext"] == {
+        "allowPrivilegeEscalation": False,
+        "readOnlyRootFilesystem": True,
+        "capabilities": {"drop": ["ALL"]},
+    }
+
+
+def test_the_agent_reads_the_settings_as_given_and_finds_each_path_mounted(tmp_path):
+    given = {"headroom": 2**30, "listen": "[::]:9999", "exclude": ["*T4: {{ x }}"], "min_compute_capability": "10.0"}
+    host = {"kubeletRoot": "/data/k: 1/", "stateDir": "/data/state", "driverRoot": "/opt/nvidia"}
+    objects = chart.render(values={"extraModes": ["dra"], "settings": given, "host": host, "simulate": " <x>\r\n"})
+    settings = agent_settings(objects, tmp_path)
+    assert (settings.headroom, settings.exclude) == (2**30, ("*T4: {{ x }}",))
+    assert settings.min_compute_capability == (10, 0)
+    assert objects["ConfigMap/vrambudget"]["data"]["machine"] == " <x>\r\n"
+
+    container = pod_of(objects)["spec"]["containers"][0]
+    assert container["ports"][0]["containerPort"] == 9999
+    assert {Path(mount["mountPath"]) for mount in container["volumeMounts"]} == {
+        *(settings.state_dir, settings.device_plugin_dir, settings.pod_resources_socket.parent, settings.cdi_dir),
+        *(settings.plugin_registry_dir, settings.dra_plugin_dir, settings.driver_root, settings.simulate.parent),
+    }
+
+
+def test_a_settings_change_rolls_the_pods_and_a_change_of_simulated_machine_does_not():
+    first = pod_of(chart.render(values={"simulate": "a"}))
+    assert pod_of(chart.render(values={"simulate": "b"})) == first
+    assert pod_of(chart.render(values={"simulate": "a", "settings": {"headroom": "1GiB"}})) != first
+
+
+@pytest.mark.parametrize("profile", PROFILES, ids=lambda path: path.stem)
+def test_a_profile_gives_settings_that_the_agent_accepts(profile, tmp_path):
+    objects = chart.render("--values", profile)
+    wanted = yaml.safe_load(profile.read_text())
+    assert agent_settings(objects, tmp_path).inject == wanted.get("settings", {}).get("inject", "envvar")
+    privileged = pod_of(objects)["spec"]["containers"][0]["securityContext"].get("privileged", False)
+    assert privileged == (profile.stem == "gke")
+
+
+def test_an_image_is_named_by_tag_or_digest():
+    def image(**given):
+        objects = chart.render(values={"image": {"repository": "r.example/v", **given}})
+        return pod_of(objects)["spec"]["containers"][0]["image"]
+
+    assert image(tag=20260101) == "r.example/v:20260101"
+    assert image(tag="a", digest="sha256:" + "0" * 64) == "r.example/v@sha256:" + "0" * 64
