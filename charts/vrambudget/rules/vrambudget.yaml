@@ -1,0 +1,99 @@
+# A plain Prometheus rules file. The chart's PrometheusRule is made from it, and docs/runbook.md explains each alert.
+# Every rule starts with `max by`: it drops the labels of the agent's own pod, and counts an agent scraped twice once.
+groups:
+  - name: vrambudget.records
+    rules:
+      - record: node:vrambudget_gpu_memory_available_bytes:sum
+        expr: sum by (node) (max by (node, uuid, pci_bus_id) (vrambudget_gpu_memory_available_bytes))
+      - record: node:vrambudget_gpu_memory_granted_bytes:sum
+        expr: sum by (node) (max by (node, uuid, pci_bus_id) (vrambudget_gpu_memory_granted_bytes))
+      - record: node:vrambudget_gpu_memory_available_bytes:stranded_8gib
+        expr: sum by (node) (max by (node, uuid, pci_bus_id) (vrambudget_gpu_memory_available_bytes) % (8 * 2^30))
+      - record: cluster:vrambudget_largest_grant_bytes:max
+        expr: max(vrambudget_largest_grant_bytes and on (node) vrambudget_agent_info{mode!="observe"})
+      - record: namespace:vrambudget_container_memory_used_bytes:sum
+        expr: sum by (namespace) (max by (namespace, pod, container, uuid) (vrambudget_container_memory_used_bytes))
+      - record: namespace:vrambudget_container_memory_granted_bytes:sum
+        expr: sum by (namespace) (max by (namespace, pod, container, uuid) (vrambudget_container_memory_granted_bytes))
+
+  - name: vrambudget.alerts
+    rules:
+      - alert: VrambudgetGpuUnhealthy
+        expr: max by (node, uuid, kind) (vrambudget_gpu_fault)
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A GPU is unhealthy.
+          description: "{{ $labels.uuid }} on {{ $labels.node }} is unhealthy ({{ $labels.kind }}), so nothing new is granted on it."
+
+      - alert: VrambudgetReadingsStale
+        expr: max by (node) (vrambudget_reading_stale) == 1 unless on (node) vrambudget_paused == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: An agent cannot read its GPUs.
+          description: "The agent on {{ $labels.node }} has no recent reading, so nothing new is granted there."
+
+      # The last clause excuses a node that kube-state-metrics saw leave. Without kube-state-metrics it does nothing.
+      - alert: VrambudgetAgentAbsent
+        expr: |
+          max by (node) (max_over_time(vrambudget_gpu_info[1d]))
+            unless on (node) vrambudget_agent_info
+            unless on (node) (max_over_time(kube_node_info[2d]) unless on (node) kube_node_info)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A GPU node's agent does not answer.
+          description: "The agent on {{ $labels.node }} is down or cannot be scraped. If it is down, pods that ask for GPU memory cannot start there."
+
+      - alert: VrambudgetNoAgents
+        expr: absent(vrambudget_agent_info)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: No agent is scraped.
+          description: Prometheus sees no vrambudget agent, so no other vrambudget alert can be trusted.
+
+      - alert: VrambudgetOverrun
+        expr: max by (namespace, pod, container, node, uuid) (vrambudget_container_memory_overrun_bytes) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: A container uses more GPU memory than its grant.
+          description: "{{ $labels.namespace }}/{{ $labels.pod }} ({{ $labels.container }}) is {{ $value | humanize1024 }}B over its grant on {{ $labels.node }}."
+
+      - alert: VrambudgetForeignUse
+        expr: |
+          max by (node, uuid) (vrambudget_gpu_memory_foreign_bytes) > 2^30
+            and on (node, uuid) vrambudget_gpu_info{eligible="true"}
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: GPU memory is used by something that was not given the GPU.
+          description: "{{ $value | humanize1024 }}B of {{ $labels.uuid }} on {{ $labels.node }} is in foreign use, and cannot be granted."
+
+      - alert: VrambudgetGrantsRefused
+        expr: max by (node, reason) (increase(vrambudget_grant_refusals_total[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A node refused a pod that was scheduled to it.
+          description: "The agent on {{ $labels.node }} refused a grant in the last 10 minutes ({{ $labels.reason }})."
+
+      - alert: VrambudgetGrantMostlyIdle
+        expr: |
+          max by (namespace, pod, container, node, uuid) (max_over_time(vrambudget_container_memory_used_bytes[10m]))
+            / (max by (namespace, pod, container, node, uuid) (vrambudget_container_memory_granted_bytes) >= 4 * 2^30)
+            < 0.25
+        for: 6h
+        labels: {severity: info}
+        annotations:
+          summary: A container uses little of its grant.
+          description: "{{ $labels.namespace }}/{{ $labels.pod }} ({{ $labels.container }}) has used under a quarter of its grant for 6 hours, lately {{ $value | humanizePercentage }}."
+
+      - alert: VrambudgetWorkloadLabelsLost
+        expr: max by (job) ({__name__=~"vrambudget_container_memory_(used|granted)_bytes", exported_pod!=""}) * 0 + 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A scrape job replaces the workloads' pod and namespace labels.
+          description: "Job {{ $labels.job }} lacks honor_labels, so dashboards and alerts name the agent's pod in place of the workload."

@@ -1,0 +1,4 @@
+.PHONY: dashboards
+
+dashboards: .venv/.dev
+	$(BIN)/python -m monitoring

@@ -1,0 +1,1 @@
+"""The source of the Grafana dashboards in the chart. `make dashboards` writes them."""
