@@ -48,8 +48,8 @@ class _Count(NamedTuple):
 
 
 COUNTERS = {
-    "readings": _Count("readings", None, "Readings of the GPUs."),
-    "reading_seconds": _Count("reading_seconds", None, "Time spent reading the GPUs."),
+    "readings": _Count("readings", None, "Readings of the GPUs that succeeded."),
+    "reading_seconds": _Count("reading_seconds", None, "Time that those readings took."),
     "reading_failures": _Count("reading_failures", None, "Readings that failed."),
     "grants": _Count("grants", "mode", "Grants made."),
     "grant_refusals": _Count("refusals", "reason", "Grants refused."),
