@@ -96,7 +96,7 @@ def measure(
     overruns = {name: may_use[name] - size for name, size in sizes.items() if may_use[name] > size}
     peak = Peak(now_seconds, outside - may_be_skew, overruns)
 
-    unbroken = previous is not None and now_seconds - previous.now.seconds <= stale_after_seconds(settings)
+    unbroken = previous is not None and now_seconds - previous.now.seconds <= settings.stale_after_seconds
     since = previous.overrun_since if previous and unbroken else {}
     return Load(
         usage=usage,
@@ -117,11 +117,6 @@ def _unsettled(peaks: Iterable[Peak], latest: Peak, live: Collection[str], setti
         lifetime = settings.settle_seconds * (JITTER_SETTLE_FACTOR if small else 1)
         if latest.seconds - peak.seconds < lifetime and not latest.covers(peak):
             yield peak
-
-
-def stale_after_seconds(settings: Settings) -> float:
-    """Return the age past which a reading grants nothing. A long interval must not make every reading stale."""
-    return max(settings.stale_after_seconds, 2 * settings.interval_seconds)
 
 
 def budget(

@@ -32,7 +32,9 @@ class ApiError(AgentError):
 
 
 class RefusedError(AgentError):
-    """A grant cannot be made. `reason` is a short fixed word, used as a metric label."""
+    """A grant cannot be made. `reason` is one of REASONS, and is used as a metric label."""
+
+    REASONS = ("no_fit", "returning", "unavailable", "not_offered", "inject", "ledger", "claim")
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)

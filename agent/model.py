@@ -1,5 +1,6 @@
 """The frozen facts and results that pass between the agent's parts. None always means unknown, never zero."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -10,6 +11,11 @@ OTHER_PREFIX = "nvidia.com/"
 OTHER_DRA_DRIVER = "gpu.nvidia.com"
 
 Mode = Literal["auto", "observe", "device-plugin", "dra"]
+
+
+def device_name(uuid: str) -> str:
+    """Return a GPU's name as a DRA device, which must be a DNS label."""
+    return re.sub("[^a-z0-9]", "-", uuid.lower())[:63].strip("-")
 
 
 class Capability(NamedTuple):

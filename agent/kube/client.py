@@ -54,6 +54,10 @@ class Api:
             reply: Json = json.loads(self._open(method, path, body, query or {}, READ_TIMEOUT_SECONDS).data)
             return reply
 
+    def read_text(self, path: str) -> str:
+        with self._translating_errors():
+            return str(self._open("GET", path, None, {}, READ_TIMEOUT_SECONDS).data.decode(errors="replace"))
+
     def watch(self, path: str, query: Mapping[str, str], seconds: int) -> Iterator[Json]:
         """Yield watch events until the server ends the stream, after about `seconds`."""
         query = {**query, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}

@@ -46,9 +46,9 @@ class Mirror(Generic[T]):
         self.worker.wake()
 
     @property
-    def current(self) -> bool:
-        """Whether `items` can be taken to follow the server."""
-        return self.items is not None and self.worker.error is None
+    def answered(self) -> bool:
+        """Whether the first list has ended, well or not."""
+        return self.items is not None or self.worker.error is not None
 
     def put(self, item: Json) -> None:
         """Take in an object, unless a later state of it is known: the reply to a write may overtake the watch."""

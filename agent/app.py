@@ -1,0 +1,112 @@
+"""Wires the agent's parts together, runs them, and shuts them down."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Mapping
+
+from . import labels
+from .allocator import Allocator
+from .announce import Announcer
+from .errors import ApiError
+from .exporter import Exporter
+from .kube.client import Api, Json
+from .kube.cluster import Cluster
+from .kubelet.podresources import PodResources
+from .ledger import Ledger
+from .loop import Loop
+from .model import Probes
+from .notices import Notices, log
+from .plugin.manager import DevicePlugins
+from .reader import Reader
+from .server import MetricsServer
+from .settings import Settings
+from .stats import Stats
+from .tracker import Tracker
+
+STUCK_SECONDS = 60
+
+
+class Agent:
+    def __init__(self, settings: Settings) -> None:
+        self._node_name = settings.node_name or socket.gethostname().lower()
+        self._wake = threading.Event()
+        self._stopped = False
+        self._turned_seconds = time.monotonic()
+        stats, notices = Stats(), Notices()
+        for mode in ("device-plugin", "dra"):
+            stats.add("grants", mode, 0)
+
+        self._ledger = Ledger(settings.state_dir, stats)
+        self._allocator = allocator = Allocator(settings, self._ledger, stats)
+        self._cluster = cluster = self._connect(stats, notices)
+        announcer = Announcer(cluster, stats)
+        self._tracker = tracker = Tracker(PodResources(settings.pod_resources_socket), allocator, cluster, notices)
+        self._reader = reader = Reader(settings, allocator, tracker, cluster, stats, notices, self._wake.set)
+        node = cluster.node if cluster else None
+        plugins = DevicePlugins(settings.device_plugin_dir, allocator, tracker, node, announcer, self._wake.set)
+        self._loop = Loop(settings, self._ledger, allocator, tracker, reader, plugins, cluster, announcer, notices)
+        self.server = MetricsServer(settings.listen, Exporter(self._node_name, allocator.snapshot, stats), self._probes)
+        if node:
+            allocator.subscribe(node.labeller.wake)
+
+    def run(self) -> None:
+        """Serve until `stop` is called. Labels and grants outlive that."""
+        self.server.start()
+        log.info("Serving metrics on port %d for node %s", self.server.port, self._node_name)
+        if self._cluster:
+            self._cluster.start()
+        try:
+            while not self._stopped:
+                self._wake.clear()
+                wait_seconds = self._loop.turn()
+                self._turned_seconds = time.monotonic()
+                if not self._stopped:
+                    self._wake.wait(wait_seconds)
+        finally:
+            self._loop.stop()
+            if self._cluster:
+                self._cluster.stop()
+            self._reader.stop()
+            self._tracker.close()
+            self.server.stop()
+            self._ledger.close()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._wake.set()
+
+    def _connect(self, stats: Stats, notices: Notices) -> Cluster | None:
+        """A kubeconfig is used only if KUBECONFIG names it, so that a trial on a laptop touches no cluster."""
+        cause = "this is no pod, and KUBECONFIG is not set"
+        if os.environ.get("KUBECONFIG") or os.environ.get("KUBERNETES_SERVICE_HOST"):
+            try:
+                return Cluster(Api.connect(stats), self._node_name, self._metadata_patch, self._wake.set, notices)
+            except ApiError as error:
+                cause = str(error)
+        log.warning("There is no API server, so the agent labels nothing: %s", cause)
+        return None
+
+    def _metadata_patch(self, node_labels: Mapping[str, str], annotations: Mapping[str, str]) -> Json | None:
+        if not self._loop.configured:
+            return None
+        return labels.metadata_patch(node_labels, annotations, self._allocator.snapshot())
+
+    def _probes(self) -> Probes:
+        crashed = self._cluster.crashed() if self._cluster else []
+        if self._reader.thread.ident is not None and not self._reader.thread.is_alive():
+            crashed.append(self._reader.thread.name)
+        not_alive = None
+        if crashed:
+            not_alive = f"the thread that should {crashed[0]} has ended: see the log"
+        elif self._reader.needs_restart:
+            not_alive = str(self._reader.error)
+        elif time.monotonic() - self._turned_seconds > STUCK_SECONDS:
+            not_alive = "the main loop is stuck: check that the state directory's disk answers"
+
+        snapshot = self._allocator.snapshot()
+        not_ready = not_alive or self._loop.problem
+        if not not_ready and snapshot.stale and not snapshot.paused:
+            not_ready = f"there is no recent reading of the GPUs: {self._reader.error or 'the driver is slow'}"
+        return Probes(not_alive, not_ready)

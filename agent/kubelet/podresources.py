@@ -1,0 +1,93 @@
+"""Asks the kubelet which container was given which devices."""
+
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import grpc
+
+from ..errors import AgentError
+from ..model import DRA_DRIVER, OTHER_DRA_DRIVER, OTHER_PREFIX, PREFIX, ContainerRef, Holding, Listing
+from ..proto import podresources_pb2 as pb
+from .sockets import Identity, describe, dial, identity
+
+TIMEOUT_SECONDS = 2
+_RATE_LIMIT_PAUSE_SECONDS = 0.02  # the kubelet allows 100 calls a second
+
+
+class PodResources:
+    """Not thread-safe."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._channel: grpc.Channel | None = None
+        self._identity: Identity | None = None
+        self._reply = b""
+        self._listing = Listing()
+        self.kubelet_started_seconds = time.monotonic()
+
+    def list(self) -> Listing:
+        """Return the listing, as the very same object while it does not change. Raise AgentError on a failure."""
+        reply = self._call("List")
+        if reply != self._reply:
+            self._reply, listing = reply, _read_listing(pb.PodList.FromString(reply))
+            if listing != self._listing:
+                self._listing = listing
+        return self._listing
+
+    def other_plugin_resources(self) -> set[str]:
+        """Return the resources under which NVIDIA's plugin, or one like it, offers GPUs here."""
+        devices = pb.Allocatable.FromString(self._call("GetAllocatableResources")).devices
+        return {entry.resource_name for entry in devices if entry.resource_name.startswith(OTHER_PREFIX) and entry.ids}
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
+            self._channel = None
+
+    def _call(self, method: str, tries: int = 3) -> bytes:
+        found = identity(self._path)
+        if found is None:
+            raise AgentError(f"{self._path} does not exist: if the kubelet runs, check pod_resources_socket")
+        if found != self._identity:
+            # The socket's age says when the kubelet started. Once it is seen to change, no wall clock is needed.
+            age_seconds = 0 if self._identity else max(0, time.time() - found.created_ns / 1e9)
+            self._identity, self.kubelet_started_seconds = found, time.monotonic() - age_seconds
+            self.close()
+        self._channel = self._channel or dial(self._path)
+        try:
+            reply: bytes = self._channel.unary_unary(f"/v1.PodResourcesLister/{method}")(b"", timeout=TIMEOUT_SECONDS)
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and tries > 1:
+                time.sleep(_RATE_LIMIT_PAUSE_SECONDS)
+                return self._call(method, tries - 1)
+            self.close()
+            raise AgentError(f"{self._path} does not answer: {describe(error)}") from error
+        if identity(self._path) != found:
+            raise AgentError("the kubelet restarted during the call")
+        return reply
+
+
+def _read_listing(reply: pb.PodList) -> Listing:
+    holdings = []
+    for pod in reply.pods:
+        for container in pod.containers:
+            ids: dict[str, set[str]] = defaultdict(set)
+            for entry in container.devices:
+                ids[entry.resource_name].update(entry.ids)
+            ours = {resource: frozenset(held) for resource, held in ids.items() if resource.startswith(PREFIX) and held}
+            others = {id_ for resource, held in ids.items() if resource.startswith(OTHER_PREFIX) for id_ in held}
+            claims = set()
+            for claim in container.claims:
+                for device in claim.devices:
+                    if device.driver_name == DRA_DRIVER:
+                        claims.add((claim.name, device.device_name))
+                    elif device.driver_name == OTHER_DRA_DRIVER:
+                        others.add(device.device_name)
+            if ours or claims or others:
+                ref = ContainerRef(pod.namespace, pod.name, container.name)
+                holdings.append(Holding(ref=ref, ids=ours, claims=frozenset(claims), other_ids=frozenset(others)))
+    return Listing(
+        pods=frozenset((pod.namespace, pod.name) for pod in reply.pods),
+        holdings=tuple(sorted(holdings, key=lambda holding: holding.ref)),
+    )

@@ -1,0 +1,162 @@
+"""The grants on disk. Each grant file, which its container sees read-only, is also the agent's record of the grant."""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import pydantic
+
+from vrambudget import _grant
+
+from .errors import AgentError
+from .files import TEMPORARY_SUFFIX, write_atomically
+from .model import Grant
+from .stats import Stats
+
+VERSION = 1
+MAX_FILE_BYTES = 4 * 2**20
+
+_RECORD = pydantic.TypeAdapter(Grant)
+_NAME = re.compile(r"([A-Za-z0-9-]+)_[0-9a-f]{16}")
+
+
+class Damage(NamedTuple):
+    """A file that cannot be read. Its name may still say which GPU it was for."""
+
+    gpu_uuid: str | None
+    message: str
+
+
+def new_name(gpu_uuid: str) -> str:
+    name = f"{gpu_uuid}_{secrets.token_hex(8)}"
+    return name if _NAME.fullmatch(name) else secrets.token_hex(8)
+
+
+def _dump(grant: Grant) -> str:
+    device = _grant.Device(grant.gpu_uuid, grant.pci_bus_id, grant.compute_capability, grant.size_bytes)
+    record = {"version": VERSION, **_RECORD.dump_python(grant, mode="json")}
+    return json.dumps({**json.loads(_grant.dump_grant([device])), "ledger": record}) + "\n"
+
+
+def _read(path: Path) -> Grant:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise ValueError("it is too large to be a grant")
+    match json.loads(path.read_bytes()):
+        case {"ledger": {"version": int(version)}} if version > VERSION:
+            raise ValueError(f"it has ledger version {version}, from a newer agent")
+        case {"ledger": {"version": 1} as record}:
+            with contextlib.suppress(pydantic.ValidationError):
+                grant = _RECORD.validate_python(record)
+                if grant.name == path.stem and grant.size_bytes > 0 and bool(grant.claim) != bool(grant.ids):
+                    return grant
+    raise ValueError("it is not a record of a grant")
+
+
+class Ledger:
+    """Not thread-safe: the allocator holds its lock around every call."""
+
+    def __init__(self, state_dir: Path, stats: Stats) -> None:
+        self.directory = state_dir.absolute() / "grants"
+        self._stats = stats
+        self._descriptor: int | None = None
+        self.grants: dict[str, Grant] = {}
+        self.damaged: dict[str, Damage] = {}
+        self.write_error: str | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._descriptor is not None
+
+    def exists(self) -> bool:
+        return os.access(self.directory, os.F_OK)
+
+    def open(self) -> None:
+        """Lock the directory against a second agent, and load it."""
+        try:
+            self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            descriptor = os.open(self.directory, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            raise AgentError(f"cannot open {self.directory} ({error.strerror}): give a writable state_dir") from error
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            os.close(descriptor)
+            raise AgentError(f"another agent holds {self.directory}: run only one on a node") from error
+        self._descriptor = descriptor
+        for path in sorted(self.directory.iterdir()):
+            if path.suffix == ".json":
+                self._load(path)
+            elif path.suffix == TEMPORARY_SUFFIX:  # never renamed, so never granted
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def path(self, name: str) -> Path:
+        return self.directory / f"{name}.json"
+
+    def add(self, grant: Grant) -> None:
+        """Record a new grant durably, or raise OSError."""
+        assert self._descriptor is not None
+        with self._writing():
+            write_atomically(self.path(grant.name), _dump(grant), 0o444)
+            self.grants[grant.name] = grant
+            os.fsync(self._descriptor)
+
+    def update(self, grant: Grant) -> None:
+        """Change who holds a grant. That is learnt again from the kubelet after a restart, so a write may fail."""
+        self.grants[grant.name] = grant
+        with contextlib.suppress(OSError), self._writing():
+            write_atomically(self.path(grant.name), _dump(grant), 0o444)
+
+    def remove(self, name: str) -> None:
+        """Forget a grant. If its file cannot go, the next agent charges it until the kubelet shows that it ended."""
+        del self.grants[name]
+        with contextlib.suppress(OSError), self._writing():
+            self.path(name).unlink(missing_ok=True)
+
+    def retry(self) -> bool:
+        """Try again whatever failed, so that a repair needs no restart. Return whether anything changed."""
+        before = (self.write_error, dict(self.damaged))
+        for name in list(self.damaged):
+            self._load(self.path(name))
+        if self.write_error:
+            with contextlib.suppress(OSError):
+                probe = self.directory / "probe"
+                write_atomically(probe, "x" * 4096, 0o600)
+                probe.unlink()
+                self.write_error = None
+        return before != (self.write_error, self.damaged)
+
+    def _load(self, path: Path) -> None:
+        known = self.damaged.pop(path.stem, None)
+        try:
+            self.grants[path.stem] = _read(path)
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError, RecursionError) as error:
+            named = _NAME.fullmatch(path.stem)
+            self.damaged[path.stem] = Damage(
+                named[1] if named else None,
+                f"the ledger file {path} cannot be read ({error}): restore it, or delete it once its pod has ended",
+            )
+            if not known:
+                self._stats.add("ledger_errors", "read")
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._stats.add("ledger_errors", "write")
+            self.write_error = f"cannot write to {self.directory} ({error.strerror}): free it, or make it writable"
+            raise

@@ -1,0 +1,173 @@
+"""One turn of the agent: follow the node's labels, the kubelet's listing and the last reading, and keep serving."""
+
+import logging
+import time
+
+from . import units
+from .allocator import Allocator
+from .announce import Announcer
+from .dra.driver import DraDriver
+from .errors import AgentError, InputError
+from .health import pause_reason
+from .kube.cluster import Cluster
+from .kube.node import Node
+from .ledger import Ledger
+from .model import OTHER_DRA_DRIVER, Mode, Snapshot
+from .modes import Choice, choose_mode
+from .notices import Notices
+from .plugin.manager import DevicePlugins
+from .reader import Reader
+from .settings import Settings
+from .tracker import Tracker
+
+LIST_SECONDS = 1
+QUICK_SECONDS = 0.25
+
+
+class Loop:
+    def __init__(
+        self,
+        settings: Settings,
+        ledger: Ledger,
+        allocator: Allocator,
+        tracker: Tracker,
+        reader: Reader,
+        plugins: DevicePlugins,
+        cluster: Cluster | None,
+        announcer: Announcer,
+        notices: Notices,
+    ) -> None:
+        self._settings = settings
+        self._ledger = ledger
+        self._allocator = allocator
+        self._tracker = tracker
+        self._reader = reader
+        self._plugins = plugins
+        self._cluster = cluster
+        self._announcer = announcer
+        self._notices = notices
+        self._dra: DraDriver | None = None
+        self._node: Node | None = None  # as last seen: its labels hold while it is deleted and made again
+        self._node_settings = settings
+        self._reviewed: Snapshot | None = None
+        self.configured = False
+        self.problem: str | None = "the agent is starting"
+
+    def turn(self) -> float:
+        """Return the seconds until the next turn is due."""
+        if self._cluster and not self._cluster.node.mirror.answered:
+            return 0.02  # its labels may pause the agent or set its mode
+        self._follow_node()
+        settings, labels = self._node_settings, self._node.labels if self._node else {}
+        if pause := pause_reason(labels):
+            self._notices.report("pause", f"Paused, with the driver released: {pause}")
+        else:
+            self._notices.clear("pause", "No longer paused")
+        self._reader.configure(settings, pause is not None)
+        if self._reader.thread.ident is None:
+            self._open_ledger_if_there()
+            self._reader.thread.start()
+        if not self._reader.tried:
+            return LIST_SECONDS
+
+        snapshot = self._allocator.snapshot()
+        if snapshot.reading is None and isinstance(self._reader.error, InputError):
+            raise self._reader.error
+        mode = self._choose_mode(settings, snapshot)
+        self._allocator.configure(settings, mode, pause is not None)
+        self._allocator.tick()
+        if self._cluster and not self.configured:
+            self.configured = True
+            self._cluster.node.labeller.wake()
+        in_use = bool(snapshot.budgets or self._ledger.grants)
+        if in_use and time.monotonic() - self._tracker.refreshed_seconds >= LIST_SECONDS:
+            self._tracker.refresh()
+
+        snapshot = self._allocator.snapshot()
+        plugin_problem = self._plugins.maintain(self._resource(mode, snapshot))
+        self.problem = self._maintain_dra(mode) or plugin_problem
+        if plugin_problem:
+            self._notices.report_first("plugin", f"Will keep trying, but {plugin_problem}")
+        else:
+            self._notices.clear("plugin", "The kubelet has the device plugin again")
+        self._announcer.problems("LedgerProblem", self._allocator.ledger_problems())
+        if snapshot is not self._reviewed:
+            self._announcer.review(snapshot)
+            self._reviewed = snapshot
+
+        if any(entry.returning_bytes for entry in snapshot.budgets):
+            self._reader.hurry()
+            return QUICK_SECONDS
+        if plugin_problem:
+            return QUICK_SECONDS  # a restarted kubelet fails pods that it admits before we register
+        return self._tracker.refreshed_seconds + LIST_SECONDS - time.monotonic() if in_use else 5 * LIST_SECONDS
+
+    def stop(self) -> None:
+        self._plugins.stop()
+        if self._dra:
+            self._dra.stop()
+
+    def _follow_node(self) -> None:
+        if self._cluster is None:
+            return
+        node = self._cluster.node.get()
+        if node is not None:
+            self._notices.clear("node", f"Node {self._cluster.node_name} exists")
+            if self._node is None or node.labels != self._node.labels:
+                self._node_settings = self._settings.for_node(node.labels)
+            self._node = node
+        elif self._cluster.node.mirror.items is not None:
+            message = f"No Node is named {self._cluster.node_name!r}, so none is labelled: check --node-name"
+            self._notices.report("node", message)
+
+    def _open_ledger_if_there(self) -> None:
+        """Even an agent that only observes serves the grants that an earlier one made."""
+        if not self._ledger.is_open and self._ledger.exists():
+            try:
+                self._allocator.open_ledger()
+            except AgentError as error:
+                self._notices.report("ledger", f"Earlier grants are not served: {error}")
+
+    def _choose_mode(self, settings: Settings, snapshot: Snapshot) -> Mode:
+        self._open_ledger_if_there()
+        others = set(self._node.other_resources if self._node else ())
+        if snapshot.budgets:
+            others |= self._tracker.other_plugin_resources()
+        if (settings.plugin_registry_dir / f"{OTHER_DRA_DRIVER}-reg.sock").exists():
+            others.add(OTHER_DRA_DRIVER)
+        choice = choose_mode(settings.mode, self._node.labels if self._node else {}, others)
+        if choice.mode != "observe" and (obstacle := self._obstacle(choice.mode, settings)):
+            choice = Choice("observe", f"mode {choice.mode} is wanted, but {obstacle}", warning=True)
+        level = logging.WARNING if choice.warning else logging.INFO
+        self._notices.report("mode", f"Mode {choice.mode}: {choice.reason}", level)
+        return choice.mode
+
+    def _obstacle(self, mode: Mode, settings: Settings) -> str | None:
+        if mode == "dra" and self._cluster is None:
+            return "it needs an API server"
+        directory = settings.plugin_registry_dir if mode == "dra" else settings.device_plugin_dir
+        if not directory.is_dir():
+            return f"the kubelet's directory {directory} is not there: mount it from the host"
+        try:
+            self._allocator.open_ledger()
+        except AgentError as error:
+            return str(error)
+        return None
+
+    def _resource(self, mode: Mode, snapshot: Snapshot) -> str | None:
+        sizes = [entry.gpu.total_bytes or 0 for entry in snapshot.budgets if entry.gpu.eligible]
+        if mode != "device-plugin" or not sizes:
+            return None
+        units.check_unit(self._settings.unit, sum(sizes))
+        return units.resource_name(self._settings.unit)
+
+    def _maintain_dra(self, mode: Mode) -> str | None:
+        if self._dra is None:
+            claimed = any(grant.claim for grant in self._allocator.grants())
+            if self._cluster is None or not (claimed or (mode == "dra" and self._allocator.snapshot().budgets)):
+                return None
+            self._dra = DraDriver(self._settings, self._allocator, self._cluster, self._announcer, self._notices)
+        problem = self._dra.maintain()
+        problem = problem if mode == "dra" else None
+        self._announcer.problems("DRAUnavailable", filter(None, [problem]))
+        return problem

@@ -1,0 +1,56 @@
+"""Brings the kubelet's listing to the allocator, one call at a time, so that an old one never follows a newer."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Mapping
+
+from .allocator import Allocator
+from .errors import AgentError
+from .kube.cluster import Cluster
+from .kubelet.podresources import PodResources
+from .notices import Notices
+
+OTHER_PLUGIN_POLL_SECONDS = 5
+
+
+class Tracker:
+    def __init__(self, kubelet: PodResources, allocator: Allocator, cluster: Cluster | None, notices: Notices) -> None:
+        self._kubelet = kubelet
+        self._allocator = allocator
+        self._cluster = cluster
+        self._notices = notices
+        self._lock = threading.Lock()
+        self._others: set[str] = set()
+        self._others_seconds = float("-inf")
+        self.refreshed_seconds = float("-inf")
+
+    def refresh(self, offered: Mapping[str, frozenset[str]] | None = None) -> None:
+        """List the pods' devices. `offered` are ids that the kubelet has just called free, by resource."""
+        with self._lock:
+            self.refreshed_seconds = time.monotonic()
+            listing = None
+            try:
+                listing = self._kubelet.list()
+                self._notices.clear("list", "The kubelet lists its pods again")
+            except AgentError as error:
+                self._notices.report_first("list", f"No grant is released until the kubelet lists its pods: {error}")
+            self._allocator.reconcile(
+                listing,
+                self._kubelet.kubelet_started_seconds,
+                self._cluster.current_pods() if self._cluster else (),
+                has_api=self._cluster is not None,
+                offered=offered,
+            )
+
+    def other_plugin_resources(self) -> set[str]:
+        """Return the GPU resources of other plugins. While the kubelet is silent, its last answer stands."""
+        if time.monotonic() - self._others_seconds >= OTHER_PLUGIN_POLL_SECONDS:
+            with self._lock, contextlib.suppress(AgentError):
+                self._others = self._kubelet.other_plugin_resources()
+                self._others_seconds = time.monotonic()
+        return self._others
+
+    def close(self) -> None:
+        with self._lock:
+            self._kubelet.close()
