@@ -38,7 +38,7 @@ def agents_job(ports: Iterable[int]) -> dict[str, Any]:
 
 
 class Prometheus:
-    """A context manager. It scrapes, and evaluates the chart's rules, twice a second."""
+    """A context manager. It scrapes, and evaluates the chart's rules, every second."""
 
     def __init__(self, directory: Path, jobs: Sequence[Mapping[str, Any]]) -> None:
         self._directory, self._jobs = directory, jobs
@@ -46,7 +46,7 @@ class Prometheus:
 
     def __enter__(self) -> Self:
         self._directory.mkdir(exist_ok=True)
-        timing = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
+        timing = {"scrape_interval": "1s", "evaluation_interval": "1s"}
         config = {"global": timing, "rule_files": [str(RULES)], "scrape_configs": self._jobs}
         (self._directory / "prometheus.yml").write_text(json.dumps(config))
         log = self._directory / "prometheus.log"

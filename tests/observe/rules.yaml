@@ -1,0 +1,187 @@
+# Cases for `promtool test rules`. In each, the first subject fires and the others stay silent.
+rule_files: [../../charts/vrambudget/rules/vrambudget.yaml]
+evaluation_interval: 1m
+tests:
+  - name: unhealthy
+    interval: 1m
+    input_series:
+      - {series: 'vrambudget_gpu_fault{node="a",uuid="GPU-1",kind="xid",pod="agent"}', values: 1x10}
+      - {series: 'vrambudget_gpu_fault{node="a",uuid="GPU-2",kind="lost"}', values: 1 stale}
+    alert_rule_test:
+      - {alertname: VrambudgetGpuUnhealthy, eval_time: 1m}
+      - alertname: VrambudgetGpuUnhealthy
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, node: a, uuid: GPU-1, kind: xid}
+            exp_annotations:
+              summary: A GPU is unhealthy.
+              description: GPU-1 on a is unhealthy (xid), so nothing new is granted on it.
+
+  - name: stale
+    interval: 1m
+    input_series:
+      - {series: 'vrambudget_reading_stale{node="a"}', values: 1x10}
+      - {series: 'vrambudget_paused{node="a"}', values: 0x10}
+      - {series: 'vrambudget_reading_stale{node="fresh"}', values: 0x10}
+      - {series: 'vrambudget_reading_stale{node="paused"}', values: 1x10}
+      - {series: 'vrambudget_paused{node="paused"}', values: 1x10}
+    alert_rule_test:
+      - {alertname: VrambudgetReadingsStale, eval_time: 4m}
+      - alertname: VrambudgetReadingsStale
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, node: a}
+            exp_annotations:
+              summary: An agent cannot read its GPUs.
+              description: The agent on a has no recent reading, so nothing new is granted there.
+
+  - name: absent
+    interval: 1m
+    input_series:
+      - {series: 'vrambudget_gpu_info{node="a"}', values: 1 1 stale}
+      - {series: 'vrambudget_agent_info{node="a"}', values: 1 1 stale}
+      - {series: 'kube_node_info{node="a"}', values: 1x20}
+      - {series: 'vrambudget_gpu_info{node="replaced",pod="old"}', values: 1 1 stale}
+      - {series: 'vrambudget_agent_info{node="replaced",pod="new"}', values: _x4 1x16}
+      - {series: 'vrambudget_gpu_info{node="scaled-away"}', values: 1 1 stale}
+      - {series: 'kube_node_info{node="scaled-away"}', values: 1 1 1 stale}
+      - {series: 'vrambudget_agent_info{node="no-gpu"}', values: 1 1 stale}
+    alert_rule_test:
+      - {alertname: VrambudgetAgentAbsent, eval_time: 5m}
+      - alertname: VrambudgetAgentAbsent
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, node: a}
+            exp_annotations:
+              summary: A GPU node's agent does not answer.
+              description: The agent on a is down or cannot be scraped. If it is down, pods that ask for GPU memory cannot start there.
+
+  - name: no agents
+    interval: 1m
+    input_series:
+      - {series: 'vrambudget_agent_info{node="a"}', values: 1x20 stale}
+    alert_rule_test:
+      - {alertname: VrambudgetNoAgents, eval_time: 20m}
+      - alertname: VrambudgetNoAgents
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: No agent is scraped.
+              description: Prometheus sees no vrambudget agent, so no other vrambudget alert can be trusted.
+
+  - name: overrun
+    interval: 1m
+    input_series:
+      - {series: 'vrambudget_container_memory_overrun_bytes{node="a",uuid="GPU-1",namespace="ml",pod="greedy",container="main"}', values: 0 0 2147483648x5}
+      - {series: 'vrambudget_container_memory_overrun_bytes{node="a",uuid="GPU-1",namespace="ml",pod="modest",container="main"}', values: 0x7}
+    alert_rule_test:
+      - {alertname: VrambudgetOverrun, eval_time: 1m}
+      - alertname: VrambudgetOverrun
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, node: a, uuid: GPU-1, namespace: ml, pod: greedy, container: main}
+            exp_annotations:
+              summary: A container uses more GPU memory than its grant.
+              description: ml/greedy (main) is 2GiB over its grant on a.
+
+  - name: foreign
+    interval: 1m
+    input_series:
+      - {series: 'vrambudget_gpu_memory_foreign_bytes{node="a",uuid="GPU-1"}', values: 3221225472x20}
+      - {series: 'vrambudget_gpu_info{node="a",uuid="GPU-1",eligible="true"}', values: 1x20}
+      - {series: 'vrambudget_gpu_memory_foreign_bytes{node="a",uuid="desktop"}', values: 500000000x20}
+      - {series: 'vrambudget_gpu_info{node="a",uuid="desktop",eligible="true"}', values: 1x20}
+      - {series: 'vrambudget_gpu_memory_foreign_bytes{node="a",uuid="excluded"}', values: 3221225472x20}
+      - {series: 'vrambudget_gpu_info{node="a",uuid="excluded",eligible="false"}', values: 1x20}
+    alert_rule_test:
+      - {alertname: VrambudgetForeignUse, eval_time: 14m}
+      - alertname: VrambudgetForeignUse
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: info, node: a, uuid: GPU-1}
+            exp_annotations:
+              summary: GPU memory is used by something that was not given the GPU.
+              description: 3GiB of GPU-1 on a is in foreign use, and cannot be granted.
+
+  - name: refused
+    interval: 1m
+    input_series:
+      - {series: 'vrambudget_grant_refusals_total{node="a",reason="no_fit"}', values: 0 0 1x20}
+      - {series: 'vrambudget_grant_refusals_total{node="long-ago",reason="no_fit"}', values: 5x22}
+      - {series: 'vrambudget_grant_refusals_total{node="restarted",reason="no_fit"}', values: 5 5 0x20}
+    alert_rule_test:
+      - {alertname: VrambudgetGrantsRefused, eval_time: 15m}
+      - alertname: VrambudgetGrantsRefused
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, node: a, reason: no_fit}
+            exp_annotations:
+              summary: A node refused a pod that was scheduled to it.
+              description: The agent on a refused a grant in the last 10 minutes (no_fit).
+
+  - name: idle
+    interval: 1m
+    input_series:
+      - {series: 'vrambudget_container_memory_used_bytes{namespace="ml",pod="idle",container="main"}', values: 1073741824x400}
+      - {series: 'vrambudget_container_memory_granted_bytes{namespace="ml",pod="idle",container="main"}', values: 8589934592x400}
+      - {series: 'vrambudget_container_memory_used_bytes{pod="one-spike"}', values: 0x200 8000000000 0x200}
+      - {series: 'vrambudget_container_memory_granted_bytes{pod="one-spike"}', values: 8589934592x400}
+      - {series: 'vrambudget_container_memory_used_bytes{pod="small"}', values: 0x400}
+      - {series: 'vrambudget_container_memory_granted_bytes{pod="small"}', values: 2147483648x400}
+      - {series: 'vrambudget_container_memory_granted_bytes{pod="use-unknown"}', values: 8589934592x400}
+    alert_rule_test:
+      - {alertname: VrambudgetGrantMostlyIdle, eval_time: 5h}
+      - alertname: VrambudgetGrantMostlyIdle
+        eval_time: 6h10m
+        exp_alerts:
+          - exp_labels: {severity: info, namespace: ml, pod: idle, container: main}
+            exp_annotations:
+              summary: A container uses little of its grant.
+              description: ml/idle (main) has used under a quarter of its grant for 6 hours, lately 12.5%.
+
+  - name: labels lost
+    interval: 1m
+    input_series:
+      - {series: 'vrambudget_container_memory_used_bytes{job="pods",pod="agent",exported_pod="web"}', values: 5x10}
+      - {series: 'vrambudget_container_memory_used_bytes{job="honouring",pod="web"}', values: 5x10}
+    alert_rule_test:
+      - {alertname: VrambudgetWorkloadLabelsLost, eval_time: 4m}
+      - alertname: VrambudgetWorkloadLabelsLost
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: pods}
+            exp_annotations:
+              summary: A scrape job replaces the workloads' pod and namespace labels.
+              description: Job pods lacks honor_labels, so dashboards and alerts name the agent's pod in place of the workload.
+
+  # GPU-1 and the pod web are scraped twice. The GPUs have 10 GiB and 7 GiB available.
+  - name: records
+    interval: 1m
+    input_series:
+      - {series: 'vrambudget_gpu_memory_available_bytes{node="a",uuid="GPU-1",job="one"}', values: "10737418240"}
+      - {series: 'vrambudget_gpu_memory_available_bytes{node="a",uuid="GPU-1",job="two"}', values: "10737418240"}
+      - {series: 'vrambudget_gpu_memory_available_bytes{node="a",uuid="GPU-2"}', values: "7516192768"}
+      - {series: 'vrambudget_gpu_memory_granted_bytes{node="a",uuid="GPU-1"}', values: "3"}
+      - {series: 'vrambudget_gpu_memory_granted_bytes{node="a",uuid="GPU-2"}', values: "4"}
+      - {series: 'vrambudget_largest_grant_bytes{node="a"}', values: "10"}
+      - {series: 'vrambudget_agent_info{node="a",mode="dra"}', values: "1"}
+      - {series: 'vrambudget_largest_grant_bytes{node="b"}', values: "80"}
+      - {series: 'vrambudget_agent_info{node="b",mode="observe"}', values: "1"}
+      - {series: 'vrambudget_container_memory_used_bytes{namespace="ml",pod="web",job="one"}', values: "2"}
+      - {series: 'vrambudget_container_memory_used_bytes{namespace="ml",pod="web",job="two"}', values: "2"}
+      - {series: 'vrambudget_container_memory_used_bytes{namespace="ml",pod="batch"}', values: "1"}
+      - {series: 'vrambudget_container_memory_granted_bytes{namespace="ml",pod="web"}', values: "7"}
+    promql_expr_test:
+      - expr: node:vrambudget_gpu_memory_available_bytes:sum / 2^30
+        exp_samples: [{labels: '{node="a"}', value: 17}]
+      - expr: node:vrambudget_gpu_memory_available_bytes:stranded_8gib / 2^30
+        exp_samples: [{labels: '{node="a"}', value: 9}]
+      - expr: node:vrambudget_gpu_memory_granted_bytes:sum + 0
+        exp_samples: [{labels: '{node="a"}', value: 7}]
+      - expr: cluster:vrambudget_largest_grant_bytes:max + 0
+        exp_samples: [{labels: '{}', value: 10}]
+      - expr: namespace:vrambudget_container_memory_used_bytes:sum + 0
+        exp_samples: [{labels: '{namespace="ml"}', value: 3}]
+      - expr: namespace:vrambudget_container_memory_granted_bytes:sum + 0
+        exp_samples: [{labels: '{namespace="ml"}', value: 7}]
