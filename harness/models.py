@@ -1,0 +1,140 @@
+"""The real models that the tests and benchmarks use, downloaded by name or built into `.cache/`.
+
+`python -m harness.models` gets them all.
+"""
+
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from filelock import FileLock
+from huggingface_hub import hf_hub_download
+from numpy.typing import NDArray
+
+from .tools import CACHE, ROOT
+
+Feeds = dict[str, NDArray[Any]]
+_BUILT = CACHE / "models"
+_EXPORTERS = ("torch==2.13.0", "transformers==5.27.1", "onnx==1.24.0")
+
+
+def minilm() -> Path:
+    return _download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+
+
+def minilm_quantized() -> Path:
+    return _download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+
+
+def piper() -> Path:
+    return _download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+
+
+def kokoro() -> Path:
+    return _download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+
+
+def resnet50() -> Path:
+    return _build("resnet50", _export)
+
+
+def gpt2() -> Path:
+    return _build("gpt2", _export)
+
+
+def vgg19() -> Path:
+    return _build("vgg19", _fill_light_model)
+
+
+def _download(repository: str, file: str) -> Path:
+    """The path is one of the hub cache's links, as users pass it."""
+    return Path(hf_hub_download(repository, file, cache_dir=CACHE / "huggingface"))
+
+
+def _build(name: str, build: Callable[[str, Path], None]) -> Path:
+    path = _BUILT / f"{name}.onnx"
+    _BUILT.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            build(name, path.with_suffix(".part"))
+            path.with_suffix(".part").rename(path)
+    return path
+
+
+def _export(name: str, path: Path) -> None:
+    environment = CACHE / "export-venv"
+    python = environment / "bin" / "python"
+    if not python.exists():
+        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+    subprocess.run([python, "-m", "pip", "install", "-q", "--no-compile", *_EXPORTERS], check=True)
+    subprocess.run([python, "-W", "ignore", ROOT / "scripts" / "export_model.py", name, path], check=True)
+
+
+def _fill_light_model(name: str, path: Path) -> None:
+    """Give one of the onnx package's weightless test graphs seeded random weights."""
+    model = onnx.load(Path(onnx.__file__).parent / "backend" / "test" / "data" / "light" / f"light_{name}.onnx")
+    graph, random = model.graph, np.random.default_rng(0)
+    values = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    inputs = [value for value in graph.input if value.name not in values]
+    for node in [node for node in graph.node if node.op_type == "ConstantOfShape"]:
+        shape = tuple(values.pop(node.input[0]))
+        values[node.output[0]] = random.standard_normal(shape, np.float32) * float(np.prod(shape[1:])) ** -0.5
+        graph.node.remove(node)
+    del graph.initializer[:], graph.input[:]
+    graph.input.extend(inputs)
+    graph.initializer.extend(onnx.numpy_helper.from_array(value, key) for key, value in values.items())
+    model.ir_version = 10
+    onnx.save(model, path, format="protobuf")
+
+
+def _tokens(*shape: int, below: int) -> NDArray[np.int64]:
+    return np.random.default_rng(shape).integers(1, below, shape)
+
+
+def _floats(*shape: int) -> NDArray[np.float32]:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def _text(batch: int, length: int) -> Feeds:
+    return {"input_ids": _tokens(batch, length, below=20000), "attention_mask": np.ones((batch, length), np.int64)}
+
+
+def _sentences(batch: int, length: int) -> Feeds:
+    return _text(batch, length) | {"token_type_ids": np.zeros((batch, length), np.int64)}
+
+
+def _phonemes(length: int) -> Feeds:
+    no_noise = np.array([0, 1, 0], np.float32)
+    return {"input": _tokens(1, length, below=120), "input_lengths": np.array([length]), "scales": no_noise}
+
+
+def _speech(length: int) -> Feeds:
+    return {"input_ids": _tokens(1, length, below=150), "style": _floats(1, 256) / 10, "speed": np.ones(1, np.float32)}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A model, seeded inputs of any size for it, and the largest size, which is the one that is planned."""
+
+    path: Callable[[], Path]
+    feeds: Callable[..., Feeds]
+    largest: tuple[int, ...]
+
+
+WORKLOADS = {
+    "minilm": Workload(minilm, _sentences, (8, 128)),
+    "resnet50": Workload(resnet50, lambda batch: {"pixel_values": _floats(batch, 3, 224, 224)}, (8,)),
+    "gpt2": Workload(gpt2, _text, (1, 256)),
+    "piper": Workload(piper, _phonemes, (128,)),
+    "kokoro": Workload(kokoro, _speech, (64,)),
+    "vgg19": Workload(vgg19, lambda batch: {"data_0": _floats(batch, 3, 224, 224)}, (1,)),
+}
+
+if __name__ == "__main__":
+    for workload in WORKLOADS.values():
+        print(workload.path(), flush=True)

@@ -1,0 +1,17 @@
+.PHONY: bench-planner bench-fit fuzz-plan kernel-table
+
+bench-planner: .venv/.dev
+	$(BIN)/python -m benchmarks.planner
+
+bench-fit: .venv/.dev tools
+	$(BIN)/python -m benchmarks.fit
+
+fuzz-plan: .venv/.dev
+	$(PIP) install atheris
+	$(BIN)/python -m tests.planner.fuzz -max_total_time=60
+
+# The GPU build installs the same module as the CPU one, so it gets a folder of its own.
+kernel-table: .venv/.dev tools
+	$(BIN)/uv pip install -q -p $(BIN)/python --target .cache/onnxruntime-gpu --no-deps \
+		onnxruntime-gpu==$$($(BIN)/python -c 'import onnxruntime; print(onnxruntime.__version__)')
+	PYTHONPATH=.cache/onnxruntime-gpu:. $(BIN)/python scripts/kernel_table.py

@@ -1,0 +1,104 @@
+"""How fast the GPU, the CPU and the link between them are taken to be."""
+
+import contextlib
+import math
+import os
+import re
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+from .._errors import InputError
+from . import storage
+
+# Float32 TFLOP/s, memory GB/s and host link GB/s, rounded from the makers' figures. The first match counts.
+_GPUS = {
+    "G?B200": (75, 8000, 50),
+    "G?H200": (67, 4800, 50),
+    "H100 PCIe": (51, 2000, 50),
+    "H[18]00": (67, 3350, 50),
+    "A[18]00": (19.5, 1555, 25),
+    "A30": (10.3, 933, 25),
+    "A40": (37, 696, 25),
+    "A10G?": (31, 600, 25),
+    "A2": (4.5, 200, 12),
+    "L40S?": (90, 864, 25),
+    "L4": (30, 300, 25),
+    "RTX PRO 6000": (120, 1600, 50),
+    "RTX 6000 Ada": (91, 960, 25),
+    "RTX A6000": (39, 768, 25),
+    "RTX 5090": (105, 1792, 50),
+    "RTX 4090": (83, 1008, 25),
+    "RTX 4080": (49, 717, 25),
+    "RTX 3090": (36, 936, 25),
+    "RTX 3080": (30, 760, 25),
+    "RTX 3060": (13, 360, 25),
+    "V100": (14, 900, 12),
+    "T4": (8, 320, 12),
+}
+_OTHER_GPU = (20, 900, 16)
+_CORE_FLOPS, _CORE_BYTES_PER_SECOND, _SOCKET_BYTES_PER_SECOND = 37.5e9, 10e9, 50e9
+
+
+@dataclass(frozen=True)
+class HardwareProfile:
+    name: str
+    gpu_flops: float
+    gpu_bytes_per_second: float
+    launch_seconds: float
+    cpu_flops: float  # Of all its threads together.
+    cpu_bytes_per_second: float
+    cpu_threads: int
+    link_bytes_per_second: float
+    link_seconds: float
+
+    def __post_init__(self) -> None:
+        if not all(1e-12 <= figure <= 1e20 for figure in astuple(self)[1:]):
+            raise InputError(f"Every figure of the hardware profile {self.name!r} must be above 0 and finite")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        storage.write(path, "hardware profile", self)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "HardwareProfile":
+        return storage.read(path, "hardware profile", cls)
+
+
+def profile_for(gpu_name: str | None = None) -> HardwareProfile:
+    """Return the defaults for a GPU model, as NVML names it, beside the CPU time that this container may use."""
+    known = (row for model, row in _GPUS.items() if re.search(rf"\b{model}\b", gpu_name or "", re.IGNORECASE))
+    figures = next(known, None)
+    teraflops, memory, link = figures or _OTHER_GPU
+    cores = cpu_limit()
+    return HardwareProfile(
+        name=f"{gpu_name if figures else 'a typical GPU'} with {cores:g} CPU",
+        gpu_flops=teraflops * 1e12,
+        gpu_bytes_per_second=memory * 1e9,
+        launch_seconds=5e-6,
+        cpu_flops=cores * _CORE_FLOPS,
+        cpu_bytes_per_second=min(cores * _CORE_BYTES_PER_SECOND, _SOCKET_BYTES_PER_SECOND),
+        cpu_threads=cpu_threads(),
+        link_bytes_per_second=link * 1e9,
+        link_seconds=10e-6,
+    )
+
+
+def cpu_threads() -> int:
+    """The threads that this container can keep busy. More would only be throttled."""
+    return max(1, math.floor(cpu_limit()))
+
+
+def cpu_limit(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+    """Return the cores that this process may use: the least of its affinity and the quotas of its cgroups."""
+    own = [""]
+    with contextlib.suppress(OSError):
+        own += re.findall(r"^0::/(.*)$", membership.read_text(), re.MULTILINE)
+    # A privileged container sees the host's hierarchy, and the limit may be on the pod above it.
+    files = [[cgroups / folder / "cpu.max"] for name in own for folder in (Path(name), *Path(name).parents)]
+    files.append([cgroups / "cpu" / "cpu.cfs_quota_us", cgroups / "cpu" / "cpu.cfs_period_us"])
+    limits = [float(len(os.sched_getaffinity(0)))]
+    for parts in files:
+        with contextlib.suppress(OSError, ValueError):  # No such controller, or a quota of "max".
+            quota, period = (int(word) for part in parts for word in part.read_text().split())
+            if quota > 0:
+                limits.append(quota / period)
+    return min(limits)

@@ -1,0 +1,1 @@
+"""From an ONNX file to nodes and tensors of known size, without loading the weights."""

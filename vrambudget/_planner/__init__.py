@@ -1,0 +1,47 @@
+"""The search for the fastest placement that fits, and saved plans. The rest of the library imports only from here."""
+
+from .._costs.calibration import calibrate
+from .._costs.hardware import HardwareProfile, cpu_threads, profile_for
+from .._costs.providers import canonical_provider, default_overhead_bytes
+from .._graph.inputs import InputInfo, ModelInfo, describe_model
+from .._graph.source import ModelSource
+from .._graph.tensors import UnknownShapeError
+from .._providers.kernels import OpenSession
+from .annotate import PreparedModel, misplaced, prepare
+from .listing import Operator, OperatorListing, list_operators
+from .planner import Planner, default_cache_dir, make_plan, sweep
+from .request import EFFORTS
+from .result import CPU, GPU, MemoryBreakdown, NodePlan, Plan, Step, TensorPlan
+
+__all__ = [
+    "CPU",
+    "EFFORTS",
+    "GPU",
+    "HardwareProfile",
+    "InputInfo",
+    "MemoryBreakdown",
+    "ModelInfo",
+    "ModelSource",
+    "NodePlan",
+    "OpenSession",
+    "Operator",
+    "OperatorListing",
+    "Plan",
+    "Planner",
+    "PreparedModel",
+    "Step",
+    "TensorPlan",
+    "UnknownShapeError",
+    "calibrate",
+    "canonical_provider",
+    "cpu_threads",
+    "default_cache_dir",
+    "default_overhead_bytes",
+    "describe_model",
+    "list_operators",
+    "make_plan",
+    "misplaced",
+    "prepare",
+    "profile_for",
+    "sweep",
+]

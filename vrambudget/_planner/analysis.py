@@ -1,0 +1,128 @@
+"""One model at its largest shapes, ready to be planned for any budget."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from .._costs.flows import Flows
+from .._errors import InputError
+from .._graph.samples import Observed, observe
+from .._graph.sizing import size_graph, smallest_sizes
+from .._graph.tensors import UnknownShapeError
+from . import cuts, describe, program
+from .problem import Choice, Problem
+from .request import Request
+from .result import MemoryBreakdown, Plan
+from .rules import find_rules
+
+_ALWAYS_REFINED_GROUPS = 150  # The program is quick for so few.
+_MOST_REFINED_GROUPS = 20_000
+_USEFUL_STEPS = 12
+
+
+class Analysis:
+    def __init__(self, request: Request, progress: Callable[[str], None]) -> None:
+        self.request, self._progress = request, progress
+        model, provider = request.model, request.provider
+        progress("Working out the size of each tensor")
+        self.graph = size_graph(
+            model, request.shapes, request.dims, (lambda: self._observed) if request.samples else None
+        )
+        least = smallest_sizes(model, request.shapes) if provider.keeps_smaller_buffers else None
+        flows = Flows(self.graph, provider.workspace, least)
+        progress(f"Finding what {provider.name} can run")
+        rules = find_rules(flows, model.opsets, provider, request.open_session)
+        self.problem = Problem(flows, rules, provider, request.profile, request.concurrent_runs)
+        self.whole_model_bytes = self._peak_bytes(self.problem.whole)
+
+    def plan(self, budget_bytes: int) -> Plan:
+        problem, request = self.problem, self.request
+        room_bytes = budget_bytes - request.overhead_bytes
+        choice, bound_seconds = self.choose(budget_bytes)
+        memory = problem.memory(choice)
+        copied = zip(problem.links, problem.copied(choice), strict=True)
+        return Plan(
+            model_fingerprint=request.model.fingerprint,
+            provider=request.provider.name,
+            profile_name=request.profile.name,
+            input_shapes=dict(request.shapes),
+            concurrent_runs=request.concurrent_runs,
+            budget_bytes=budget_bytes,
+            overhead_bytes=request.overhead_bytes,
+            gpu_peak_bytes=self._peak_bytes(choice),
+            whole_model_bytes=self.whole_model_bytes,
+            smallest_useful_bytes=self.smallest_useful_bytes,
+            host_bytes=describe.host_bytes(problem, choice, request.model.file_bytes),
+            cpu_threads=request.profile.cpu_threads,
+            memory=MemoryBreakdown(
+                request.overhead_bytes if choice.any() else 0,
+                memory.weight_bytes,
+                memory.live_bytes,
+                memory.held_bytes - memory.live_bytes,
+            ),
+            nodes=describe.node_plans(self.graph, problem, choice, room_bytes),
+            timeline=describe.timeline(problem, choice),
+            largest_tensors=describe.largest_tensors(problem, choice),
+            copied_bytes=sum(link.flow.tensor.size_bytes for link, crosses in copied if crosses),
+            latency_seconds=problem.seconds(choice),
+            whole_latency_seconds=problem.seconds(problem.whole),
+            cpu_latency_seconds=problem.cpu_seconds,
+            bound_seconds=bound_seconds,
+        )
+
+    def choose(self, budget_bytes: int) -> tuple[Choice, float | None]:
+        """Return the sides, and the solver's bound if it ran."""
+        problem, room_bytes = self.problem, budget_bytes - self.request.overhead_bytes
+        if budget_bytes >= self.whole_model_bytes and room_bytes > 0:
+            return problem.whole, None
+        if budget_bytes < (needed_bytes := self._peak_bytes(problem.least)):
+            raise InputError(describe.too_small_message(problem, needed_bytes, budget_bytes))
+        if room_bytes <= 0:
+            return problem.least, None
+        self._progress("Searching for the fastest placement that fits")
+        choice = cuts.search(problem, self._network, room_bytes)
+        if problem.size > (_MOST_REFINED_GROUPS if self.request.effort == "best" else _ALWAYS_REFINED_GROUPS):
+            return choice, None
+        self._progress("Refining the placement")
+        return program.refine(problem, room_bytes, choice)
+
+    @cached_property
+    def smallest_useful_bytes(self) -> int:
+        """The peak of the smallest choice found that beats the CPU alone, or else the whole model's."""
+        problem = self.problem
+        if problem.least.any():
+            return self._peak_bytes(problem.least)
+        alone = problem.own_weight_bytes + problem.runs * problem.working_bytes
+        limits = np.unique(alone)
+        low, high, smallest = -1, len(limits), self.whole_model_bytes
+        for _ in range(_USEFUL_STEPS):
+            if high - low <= 1:
+                break
+            middle = (low + high) // 2
+            choice = self._network.cut(0.0, problem.least, alone <= limits[middle])
+            if choice.any():
+                high, smallest = middle, min(smallest, self._peak_bytes(problem.best_part(choice)))
+            else:
+                low = middle
+        return smallest
+
+    @cached_property
+    def _network(self) -> cuts.Network:
+        return cuts.Network(self.problem)
+
+    @cached_property
+    def _observed(self) -> Observed:
+        request = self.request
+        for name, shape in request.shapes.items():
+            if name not in request.samples or np.shape(request.samples[name]) != shape:
+                raise UnknownShapeError(
+                    f"Some of the model's sizes depend on the data: give a sample of {name!r} at its largest shape, "
+                    f"{list(shape)}"
+                )
+        self._progress("Running the sample inputs on the CPU")
+        return observe(request.model, request.samples, request.profile.cpu_threads)
+
+    def _peak_bytes(self, choice: Choice) -> int:
+        # At least a byte of room, since a limit of 0 can mean "no limit".
+        return self.request.overhead_bytes + max(1, self.problem.memory(choice).total_bytes) if choice.any() else 0
