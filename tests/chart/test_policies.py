@@ -3,6 +3,7 @@
 import subprocess
 
 import pytest
+import yaml
 
 from harness.children import wait_for
 from harness.controlplane import Client, StatusError
@@ -47,20 +48,27 @@ def exactly(**fields):
     return {"exactly": {"deviceClassName": "gpu.vrambudget.io", **fields}}
 
 
-def warnings(plane, *arguments):
+def warnings(plane, *objects):
     command = [program("kubectl"), f"--kubeconfig={plane.kubeconfig}", f"--cache-dir={plane.directory}/kubectl"]
     command += ["create", "--dry-run=server", "--filename=-"]
-    return subprocess.run(command, input="\n---\n".join(arguments), capture_output=True, text=True, check=True).stderr
+    return subprocess.run(command, input=yaml.safe_dump_all(objects), capture_output=True, text=True, check=True).stderr
 
 
-def pod_spec(amount):
-    return (
-        f"{{containers: [{{name: a, image: a, resources: {{limits: {{{MEMORY}: {amount}}}}}}}], restartPolicy: Never}}"
-    )
+def manifest(version, kind, spec):
+    return {"apiVersion": version, "kind": kind, "metadata": {"name": "a"}, "spec": spec}
 
 
 def pod(amount):
-    return f"{{apiVersion: v1, kind: Pod, metadata: {{name: a}}, spec: {pod_spec(amount)}}}"
+    container = {"name": "a", "image": "a", "resources": {"limits": {MEMORY: amount}}}
+    return manifest("v1", "Pod", {"containers": [container], "restartPolicy": "Never"})
+
+
+def job(amount):
+    return manifest("batch/v1", "Job", {"template": {"spec": pod(amount)["spec"]}})
+
+
+def cron_job(amount):
+    return manifest("batch/v1", "CronJob", {"schedule": "@daily", "jobTemplate": {"spec": job(amount)["spec"]}})
 
 
 @pytest.fixture(scope="module")
@@ -206,15 +214,8 @@ def test_a_request_for_several_devices_never_reaches_the_scheduler(plane, agent,
 
 
 def test_a_size_where_a_count_belongs_gets_a_warning(plane, agent):
-    def cron_job(amount):
-        spec = f"{{schedule: '@daily', jobTemplate: {{spec: {{template: {{spec: {pod_spec(amount)}}}}}}}}}"
-        return f"{{apiVersion: batch/v1, kind: CronJob, metadata: {{name: a}}, spec: {spec}}}"
-
-    def job(amount):
-        return f"{{apiVersion: batch/v1, kind: Job, metadata: {{name: a}}, spec: {{template: {{spec: {pod_spec(amount)}}}}}}}"
-
-    for manifest in (pod, job, cron_job):
-        assert "write 2 and not 2Gi" in warnings(plane, manifest("512Mi"))
+    for make in (pod, job, cron_job):
+        assert "write 2 and not 2Gi" in warnings(plane, make("512Mi"))
     assert warnings(plane, pod(2), job(1000), cron_job(1024)) == ""
 
 
