@@ -39,14 +39,14 @@ def current_budget(budget: str | int | None = None) -> Budget:
 
 
 def find_budget(budget: str | int | None, only_uuid: str | None = None) -> Budget:
-    """As `current_budget`. With `only_uuid`, that GPU is the only one in sight, unless there is a grant."""
+    """As `current_budget`. With `only_uuid` (with or without its prefix), that GPU is the only one in sight."""
     limit = explicit_limit(budget)
     if (granted := read_grant()) is not None:
         return _from_grant(granted, limit)
 
     from . import _nvml
 
-    gpus = [gpu for gpu in _nvml.all_gpus() if gpu.uuid == only_uuid] if only_uuid else _nvml.visible_gpus()
+    gpus = [gpu for gpu in _nvml.all_gpus() if gpu.uuid.endswith(only_uuid)] if only_uuid else _nvml.visible_gpus()
     return _from_free_memory(gpus) if limit is None else _from_limit(gpus[0] if gpus else None, limit)
 
 

@@ -1,0 +1,186 @@
+"""Fitting one model on one provider: plan, load, check the placement, warm up, and try again with less."""
+
+import dataclasses
+import gc
+import os
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .. import _planner
+from .._grant import Device
+from .._log import progress, warn
+from .._planner import Plan, UnknownShapeError
+from .._providers.catalog import UnavailableError, first_line
+from .._providers.target import OutOfMemoryError, is_out_of_memory
+from .._sizes import MIB, format_size
+from . import notices
+from .feeds import largest_feeds
+from .live import LiveProvider
+from .options import gpu_options
+from .request import Request
+
+# After each warm-up that runs out of memory, the next plan gets this much of what the last one expected to use.
+_RETREATS = (7 / 8, 3 / 4, 1 / 2, 1 / 2, 1 / 2)
+# The cap is this far above the estimate, where there is room: smaller inputs can fragment the arena.
+_SPARE_SHARE, _LEAST_SPARE_BYTES = 1 / 4, 8 * MIB
+
+
+@dataclass(frozen=True)
+class Demands:
+    """The arguments of `InferenceSession` that planning alone has no use for."""
+
+    sess_options: Any
+    plan: Plan | None
+    require_gpu: bool
+    max_slowdown: float | None
+    keywords: dict[str, Any]  # For ONNX Runtime's own session.
+
+
+class Loaded(NamedTuple):
+    session: Any
+    plan: Plan | None
+    on_gpu: bool
+
+
+def label_of(request: Request) -> str:
+    return "The model" if isinstance(request.model, bytes) else os.fspath(request.model)
+
+
+@dataclass(frozen=True)
+class Fitting:
+    request: Request
+    demands: Demands
+    live: LiveProvider
+    device: Device
+    is_free: bool
+
+    def load(self) -> Loaded:
+        """Return a session that has run at its largest shape inside the room, or raise UnavailableError."""
+        if plan := self._given_plan():
+            return self._load_planned(plan)
+        try:
+            # The kernel table says whether anything fits, so that no context is made for nothing.
+            outline = self.request.plan(0, self.live.target.provider, self.device)
+        except UnknownShapeError as error:
+            if self.request.gives_sizes:
+                raise
+            return self._load_unplanned(error)
+        if self.live.room_bytes < outline.smallest_useful_bytes:
+            raise self._nothing_fits(outline.smallest_useful_bytes)
+        return self._load_planned(self._plan(self.live.room_bytes))
+
+    def _given_plan(self) -> Plan | None:
+        plan, provider = self.demands.plan, self.live.target.provider
+        if plan is None:
+            return None
+        if plan.provider != provider.ep_name:
+            warn(f"The plan is for {plan.provider}, but {provider.ep_name} runs here, so the model is planned again")
+        elif plan.gpu_peak_bytes > self.live.room_bytes:
+            needs, room = format_size(plan.gpu_peak_bytes), format_size(self.live.room_bytes)
+            warn(f"The plan needs {needs}, but {room} of the budget is left, so the model is planned again")
+        elif plan.concurrent_runs < self.request.concurrent_runs:
+            warn(f"The plan is for concurrent_runs={plan.concurrent_runs}, so the model is planned again")
+        else:
+            return plan
+        return None
+
+    def _plan(self, budget_bytes: int) -> Plan:
+        try:
+            return self.request.plan(budget_bytes, self.live.target.provider, self.device, self.live.open_session)
+        except OutOfMemoryError as error:
+            raise UnavailableError(f"the GPU has no memory to start it ({error})") from None
+
+    def _load_planned(self, plan: Plan) -> Loaded:
+        live, label = self.live, label_of(self.request)
+        retreats = iter(_RETREATS)
+        spare_bytes = max(_LEAST_SPARE_BYTES, int(plan.memory.activation_bytes * _SPARE_SHARE))
+        limit_bytes = 0
+        while True:
+            if not plan.uses_gpu:
+                raise self._nothing_fits(plan.smallest_useful_bytes)
+            remedy = self._request_for(plan.whole_model_bytes)
+            notices.check_slowdown(plan, label, self.demands.max_slowdown, f"request {remedy}")
+            needed_bytes = plan.gpu_peak_bytes - plan.overhead_bytes
+            wanted_bytes = needed_bytes + spare_bytes if live.target.is_capped else needed_bytes
+            limit_bytes = min(live.arena_room_bytes, max(limit_bytes, wanted_bytes))
+            try:
+                session = self._open(plan, limit_bytes)
+                break
+            except OutOfMemoryError as error:
+                cause = str(error)
+            gc.collect()  # The failed session must be gone before the next is loaded.
+            if live.target.is_capped and limit_bytes < live.arena_room_bytes:
+                spare_bytes *= 8
+            elif retreat := next(retreats, None):
+                smaller = live.overhead_bytes + int(needed_bytes * retreat)
+                warn(f"{label} ran out of GPU memory in its warm-up, so it is planned again for {format_size(smaller)}")
+                plan = self._plan(smaller)
+            else:
+                raise UnavailableError(f"it ran out of memory with every plan ({cause}): look for others on the GPU")
+        live.account.add_model(session, live.target.provider, limit_bytes)
+        if plan.is_split:
+            notices.report_split(plan, label, remedy)
+        return Loaded(session, plan, True)
+
+    def _load_unplanned(self, unknown: UnknownShapeError) -> Loaded:
+        live = self.live
+        weight_bytes = _planner.describe_model(self.request.model).weight_bytes
+        if live.arena_room_bytes <= 0:
+            raise self._nothing_fits(live.overhead_bytes + weight_bytes)
+        if weight_bytes >= live.arena_room_bytes:
+            raise UnknownShapeError(
+                f"{unknown}. Its weights ({format_size(weight_bytes)}) do not fit, so it needs a plan"
+            )
+        try:
+            session = self._open(None, live.arena_room_bytes)
+        except OutOfMemoryError:
+            raise UnknownShapeError(f"{unknown}. It ran out of GPU memory while loading, so it needs a plan") from None
+        # What it will use is unknown, so it takes all the room. Free memory is read again for the next model.
+        live.account.add_model(session, live.target.provider, weight_bytes if self.is_free else live.arena_room_bytes)
+        risk = (
+            f"under a cap of {format_size(live.arena_room_bytes)}, and a large input can fail"
+            if live.target.is_capped
+            else f"on {live.target.provider.name}, which has no cap, and a large input can pass the budget"
+        )
+        warn(f"{label_of(self.request)} has sizes that are not known, so it runs whole {risk}: give shapes= to plan it")
+        return Loaded(session, None, True)
+
+    def _open(self, plan: Plan | None, limit_bytes: int) -> Any:
+        progress("Loading the model")
+        prepared = _planner.prepare(self.request.model, plan)
+        target = dataclasses.replace(self.live.target, options=prepared.provider_options | self.live.target.options)
+        options = gpu_options(self.demands.sess_options, prepared.config)
+        session = self.live._replace(target=target).open(prepared.model, options, limit_bytes, **self.demands.keywords)
+        if plan is not None:
+            if strays := _planner.misplaced(plan, session):
+                raise UnavailableError(
+                    f"it took {len(strays)} nodes that were planned for the CPU, such as {strays[0]!r}: "
+                    "use ONNX Runtime 1.25 or newer, with no placement settings of your own"
+                )
+            self._warm_up(session, plan)
+        return session
+
+    def _warm_up(self, session: Any, plan: Plan) -> None:
+        """Loading can succeed with weights that do not fit, so only a run proves the fit."""
+        progress("Warming up at the largest shape")
+        dtypes = {name: info.dtype for name, info in _planner.describe_model(self.request.model).inputs.items()}
+        try:
+            session.run(None, largest_feeds(plan.input_shapes, dtypes, self.request.sample_inputs or {}))
+        except Exception as error:  # ONNX Runtime's errors share no other base.
+            if is_out_of_memory(error):
+                raise OutOfMemoryError(first_line(error)) from None
+            warn(
+                f"{label_of(self.request)} failed its warm-up, so its fit is not proven ({first_line(error)}): "
+                "give sample_inputs= that are valid at the largest shape"
+            )
+
+    def _nothing_fits(self, useful_bytes: int) -> UnavailableError:
+        live = self.live
+        return UnavailableError(
+            f"nothing fits in {format_size(live.room_bytes)} after its overhead of {format_size(live.overhead_bytes)}: "
+            f"the smallest useful request is {self._request_for(useful_bytes)}"
+        )
+
+    def _request_for(self, size_bytes: int) -> str:
+        others_bytes = self.live.account.held_bytes(self.live.target.provider, self.live.overhead_bytes)
+        return notices.request_for(size_bytes, self.request.worker_count, others_bytes)
