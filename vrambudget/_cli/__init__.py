@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import sys
 from typing import Any
 
 import click
@@ -34,7 +35,7 @@ class _Commands(click.Group):
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo(f"Warning: {record.getMessage()}", err=True)
+        print(f"Warning: {record.getMessage()}", file=sys.stderr)  # A spinner replaces sys.stderr.
 
 
 @click.group("vrambudget", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,5 +1,101 @@
 """Options that several commands share."""
 
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
 import click
 
+from .._errors import InputError
+from .._sizes import parse_size, parse_size_or_share
+
+if TYPE_CHECKING:
+    from .._runtime.request import Request
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+FILE = click.Path(path_type=Path, readable=False)  # The reader words each fault in one line.
+PROVIDER_NAMES = "cuda, tensorrt-rtx or webgpu"
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else, on standard output.")
+model_argument = click.argument("model", type=FILE)
+budget_option = click.option(
+    "--budget", metavar="SIZE", help="GPU memory, such as 2GiB or 50%. [default: see `vrambudget budget`]"
+)
+workers_option = click.option(
+    "--workers", type=int, metavar="N", help="Processes that divide the budget. [default: VRAMBUDGET_WORKERS, or 1]"
+)
+
+_PLANNING = (
+    model_argument,
+    budget_option,
+    click.option("--shape", multiple=True, metavar="INPUT=1x128", help="An input's largest shape. Repeatable."),
+    click.option("--dim", multiple=True, metavar="NAME=128", help="A named dimension's largest value. Repeatable."),
+    click.option("--input", "input_file", type=FILE, metavar="FILE.npz", help="Inputs, one array for each name."),
+    click.option("--overhead", metavar="SIZE", help="What the provider holds outside its allocator."),
+    workers_option,
+    click.option("--concurrent-runs", type=int, default=1, metavar="N", help="Calls that may run at once."),
+    click.option("--effort", type=click.Choice(["default", "best"]), default="default", help="How long to search."),
+    click.option("--profile", type=FILE, metavar="FILE", help="Speeds measured by `vrambudget calibrate`."),
+)
+
+
+def planning_options(command: Command) -> Command:
+    """Add the options that `read_request` takes."""
+    for option in reversed(_PLANNING):
+        command = option(command)
+    return command
+
+
+def read_request(
+    model: Path, shape: tuple[str, ...], dim: tuple[str, ...], input_file: Path | None, **same: Any
+) -> "Request":
+    for flag, parse in (("budget", parse_size_or_share), ("overhead", parse_size)):
+        try:
+            if same[flag] is not None:
+                parse(same[flag])
+        except InputError as error:
+            raise InputError(f"--{flag}: {error}") from None
+    shapes = {name: _shape(name, text) for name, text in pairs("--shape", shape, "input_ids=8x128").items()}
+    dims = {name: _dimension(name, text) for name, text in pairs("--dim", dim, "batch_size=8").items()}
+
+    from .._runtime.request import Request
+    from .arrays import read_inputs
+
+    samples = None if input_file is None else read_inputs(input_file, model)
+    return Request(model, shapes=shapes or None, dims=dims or None, sample_inputs=samples, **same)
+
+
+def pairs(flag: str, entries: Iterable[str], example: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for entry in entries:
+        name, _, value = (part.strip() for part in entry.rpartition("="))
+        if not name:
+            raise InputError(f"{flag} {entry[:60]!r} has no name: write it like {flag} {example}")
+        if found.setdefault(name, value) != value:
+            raise InputError(f"{flag} gives {name!r} twice: keep one")
+    return found
+
+
+def check_writable(path: Path | None, *, keep: Iterable[Path | None] = ()) -> None:
+    """Refuse a place for output before the long work, not after it."""
+    if path is None:
+        return
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"{str(path)!r} cannot be written: name a file in a folder that exists")
+    if path.exists() and any(source and source.exists() and path.samefile(source) for source in keep):
+        raise InputError(f"{str(path)!r} is one of the inputs, and would be overwritten: name another file")
+
+
+def _shape(name: str, text: str) -> tuple[int, ...]:
+    sizes = re.split(r"\s*[xX\u00d7,]\s*", text.strip("[]() ,"))
+    if not all(re.fullmatch("[0-9]{1,12}", size) for size in sizes):
+        raise InputError(f"--shape {name}={text[:60]} is not a shape: write whole numbers, like {name}=8x128")
+    return tuple(map(int, sizes))
+
+
+def _dimension(name: str, text: str) -> int:
+    if not re.fullmatch("[0-9]{1,12}", text):
+        raise InputError(f"--dim {name}={text[:60]} is not a size: write a whole number, like {name}=128")
+    return int(text)

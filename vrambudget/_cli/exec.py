@@ -1,0 +1,43 @@
+import os
+import sys
+
+import click
+
+from .. import _frameworks, _nvml
+from .._budget import current_budget
+from .._errors import InputError
+from .._log import warn
+from .._shares import declared_workers
+from .options import budget_option, workers_option
+
+
+@click.command("exec", context_settings={"allow_interspersed_args": False})
+@budget_option
+@workers_option
+@click.argument("program", nargs=-1, required=True, metavar="-- COMMAND...")
+def command(budget: str | None, workers: int | None, program: tuple[str, ...]) -> None:
+    """Start a program with the budget in the settings of PyTorch, JAX and vLLM."""
+    found, words, added = current_budget(budget), list(program), {}
+    if found.devices:
+        usable = _frameworks.allowances(found, declared_workers(workers) or 1)
+        gpus = _nvml.all_gpus()
+        totals: dict[str | None, int | None] = {gpu.uuid: gpu.total_bytes for gpu in gpus}
+        if len(gpus) == 1:
+            totals[None] = gpus[0].total_bytes
+        words, added = _frameworks.settings(_frameworks.fraction_text(usable, totals), words, os.environ)
+        # A fraction applies to every GPU in sight, so only those with a budget stay there.
+        uuids = [allowance.device.uuid or "" for allowance in usable]
+        if len(gpus) > len(usable) and all(uuids):
+            added["CUDA_VISIBLE_DEVICES"] = ",".join(uuids)
+    else:
+        warn("There is no grant and no GPU in sight, so the program starts with no limit set")
+    if budget is not None:
+        added["VRAMBUDGET_LIMIT"] = budget
+    if workers is not None:
+        added["VRAMBUDGET_WORKERS"] = str(workers)
+    sys.stderr.flush()
+    try:
+        os.execvpe(words[0], words, os.environ | added)
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise InputError(f"{words[0]!r} cannot be started ({cause}): check its name and PATH") from None

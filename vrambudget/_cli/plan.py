@@ -1,0 +1,41 @@
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from .options import FILE, PROVIDER_NAMES, check_writable, json_option, planning_options, read_request
+
+
+@click.command("plan")
+@planning_options
+@click.option("--provider", default="cuda", metavar="NAME", help=f"{PROVIDER_NAMES}. [default: cuda]")
+@click.option("--sweep", is_flag=True, help="Show latency against budget, and what to request.")
+@click.option("--report", type=FILE, metavar="FILE.html", help="Write the plan and the sweep as one page.")
+@click.option("--save", type=FILE, metavar="FILE", help="Write the plan, for `run --plan` or `plan=`.")
+@json_option
+def command(provider: str, sweep: bool, report: Path | None, save: Path | None, as_json: bool, **options: Any) -> None:
+    """Work out what runs on the GPU and what on the CPU. This needs no GPU."""
+    for output in (report, save):
+        check_writable(output, keep=[options["model"], options["input_file"], options["profile"]])
+    request = read_request(**options)
+
+    from .._explain import documents, terminal
+    from .._explain.report import write_report
+    from .._runtime.planning import plan_request
+    from .progress import showing_progress
+
+    with showing_progress():
+        plan, curve = plan_request(request, provider, sweep=sweep or report is not None)
+    workers = request.worker_count
+    if save:
+        plan.save(save)
+    if report:
+        write_report(report, options["model"].name, plan, curve, workers)
+    if as_json:
+        document = documents.plan_document(plan) | (documents.sweep_document(curve, workers) if sweep else {})
+        click.echo(json.dumps(document, indent=2))
+    elif sweep:
+        terminal.show_sweep(curve, workers)
+    else:
+        terminal.show_plan(plan, workers)

@@ -1,0 +1,50 @@
+"""The commands' JSON."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .._planner import Plan
+from . import facts
+
+
+def plan_document(plan: Plan) -> dict[str, Any]:
+    return {
+        "budget_bytes": plan.budget_bytes,
+        "gpu_peak_bytes": plan.gpu_peak_bytes,
+        "whole_model_bytes": plan.whole_model_bytes,
+        "smallest_useful_bytes": plan.smallest_useful_bytes,
+        "provider": plan.provider,
+        "input_shapes": plan.input_shapes,
+        "memory": dataclasses.asdict(plan.memory),
+        **_modelled(plan),
+        "placement": plan.placement,
+        "cpu_reasons": {node.name: node.reason for node in facts.running_nodes(plan) if node.reason},
+    }
+
+
+def sweep_document(curve: Sequence[Plan], workers: int) -> dict[str, Any]:
+    points = [
+        {"budget_bytes": plan.budget_bytes, "gpu_peak_bytes": plan.gpu_peak_bytes, **_modelled(plan)} for plan in curve
+    ]
+    suggested = [
+        {"purpose": each.purpose, "resources": each.resources, **_modelled(each.plan)}
+        for each in facts.suggestions(curve, workers)
+    ]
+    return {"sweep": points, "suggestions": suggested}
+
+
+def outputs(results: Mapping[str, Any]) -> dict[str, Any]:
+    """An output that is no tensor has neither shape nor type."""
+    return {
+        name: {"shape": value.shape, "dtype": str(value.dtype)} if hasattr(value, "dtype") else None
+        for name, value in results.items()
+    }
+
+
+def _modelled(plan: Plan) -> dict[str, Any]:
+    return {
+        "host_bytes": plan.host_bytes,
+        "modelled_latency_seconds": plan.latency_seconds,
+        "modelled_slowdown": plan.slowdown,
+    }

@@ -1,0 +1,116 @@
+"""What the terminal, the report and the JSON all say about plans."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .._planner import CPU, NodePlan, Plan
+from .._runtime.notices import RESOURCE, whole_gib
+from .._sizes import MIB, format_size
+
+# A smaller request is worth suggesting up to this slowdown.
+TOLERABLE_SLOWDOWN = 2.0
+
+
+class Moved(NamedTuple):
+    """The nodes that run on the CPU for one reason."""
+
+    reason: str
+    nodes: int
+    operators: str
+    weight_bytes: int
+    cpu_seconds: float
+
+
+class Suggestion(NamedTuple):
+    purpose: str
+    plan: Plan
+    resources: dict[str, str | int]
+
+
+def running_nodes(plan: Plan) -> list[NodePlan]:
+    return [node for node in plan.nodes if not node.folded]
+
+
+def headline(plan: Plan) -> str:
+    budget = format_size(plan.budget_bytes)
+    if not plan.uses_gpu:
+        useful = format_size(plan.smallest_useful_bytes)
+        return f"All on the CPU: the budget is {budget}, and the smallest useful one is {useful}."
+    if not plan.is_split:
+        return f"The whole model fits in {budget}."
+    moved = sum(node.movable and node.device == CPU for node in running_nodes(plan))
+    return f"Split to fit {budget}: {moved} {'node moves' if moved == 1 else 'nodes move'} to the CPU."
+
+
+def memory_parts(plan: Plan) -> list[tuple[str, int]]:
+    memory = plan.memory
+    return [
+        ("Provider overhead", memory.overhead_bytes),
+        ("Weights", memory.weight_bytes),
+        ("Live tensors and copies", memory.activation_bytes),
+        ("Allocator slack", memory.slack_bytes),
+    ]
+
+
+def moved_to_cpu(plan: Plan) -> list[Moved]:
+    """Group the CPU's nodes by reason, the slowest group first."""
+    groups: dict[str, list[NodePlan]] = defaultdict(list)
+    for node in running_nodes(plan):
+        if node.device == CPU:
+            groups[node.reason].append(node)
+    moved = [
+        Moved(
+            reason,
+            len(nodes),
+            _commonest([node.op_type for node in nodes]),
+            sum(node.weight_bytes for node in nodes),
+            sum(node.cpu_seconds for node in nodes),
+        )
+        for reason, nodes in groups.items()
+    ]
+    return sorted(moved, key=lambda group: -group.cpu_seconds)
+
+
+def request_gib(size_bytes: int, workers: int) -> int:
+    return whole_gib(size_bytes * workers)
+
+
+def suggestions(curve: Sequence[Plan], workers: int) -> list[Suggestion]:
+    """Suggest the fastest plan, and the smallest request that is not much slower, if that is a smaller one."""
+    fastest = min(curve, key=lambda plan: (plan.latency_seconds, plan.gpu_peak_bytes))
+    found = [_suggestion("Fastest", fastest, workers)]
+    thrifty = min(
+        (plan for plan in (fastest, *curve) if plan is fastest or plan.slowdown <= TOLERABLE_SLOWDOWN),
+        key=lambda plan: (request_gib(plan.gpu_peak_bytes, workers), plan.latency_seconds),
+    )
+    if thrifty is not fastest:
+        found.append(_suggestion(f"Smallest within {TOLERABLE_SLOWDOWN:g}x", thrifty, workers))
+    return found
+
+
+def resources_yaml(suggestion: Suggestion) -> str:
+    return "\n".join(
+        ["resources:", "  limits:", *(f"    {key}: {value}" for key, value in suggestion.resources.items())]
+    )
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1000:.{1 if seconds >= 0.01 else 2 if seconds >= 0.0001 else 3}f} ms"
+
+
+def _suggestion(purpose: str, plan: Plan, workers: int) -> Suggestion:
+    gpu: dict[str, str | int] = {RESOURCE: request_gib(plan.gpu_peak_bytes, workers)} if plan.uses_gpu else {}
+    host_mib = -(-plan.host_bytes * workers // (128 * MIB)) * 128
+    # One core drives the GPU. The cores that the latency assumes matter only where the CPU does real work.
+    cpu_seconds = sum(group.cpu_seconds for group in moved_to_cpu(plan))
+    cores = plan.cpu_threads if cpu_seconds * plan.cpu_threads > plan.latency_seconds / 10 else 1
+    return Suggestion(purpose, plan, gpu | {"memory": f"{host_mib}Mi", "cpu": cores * workers})
+
+
+def _commonest(names: list[str]) -> str:
+    counts = Counter(names)
+    listed = [f"{count} {name}" for name, count in counts.most_common(3)]
+    return ", ".join(listed + ["..."] * (len(counts) > len(listed)))

@@ -1,0 +1,90 @@
+"""The budget for PyTorch: a cap on its allocator, and `max_memory` for transformers and accelerate."""
+
+import os
+from pathlib import Path
+
+from ._budget import Budget, current_budget
+from ._errors import BudgetError
+from ._extras import naming_the_extra
+from ._frameworks import Allowance, allowances
+from ._grant import CUDA_CONTEXT_BYTES
+from ._log import warn_once
+from ._shares import declared_workers, is_shared, part_on
+from ._sizes import Share, format_size, parse_size, parse_size_or_share
+
+with naming_the_extra("vrambudget.torch"):
+    import torch
+
+__all__ = ["cap_allocator", "max_memory"]
+
+_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def cap_allocator(
+    budget: str | int | None = None, *, workers: int | None = None, overhead: str | int | None = None
+) -> dict[int, int]:
+    """Cap PyTorch's allocator at this worker's part of the budget, less a CUDA context.
+
+    Call it before the first tensor goes to the GPU. Returns the cap in bytes by CUDA ordinal, which is empty with no
+    GPU. The arguments are as in `vrambudget.plan`.
+    """
+    found = current_budget(budget)
+    caps = _by_ordinal(found, workers, overhead)
+    for ordinal, allowance in caps.items():
+        if is_shared(workers):
+            part = part_on(allowance.device)
+            part.take(allowance.device.bytes, declared_workers(workers) or 1, follow=found.source == "free")
+            part.kept_until_exit = True
+        total_bytes = torch.cuda.get_device_properties(ordinal).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, allowance.bytes / total_bytes), ordinal)
+    return {ordinal: allowance.bytes for ordinal, allowance in caps.items()}
+
+
+def max_memory(
+    budget: str | int | None = None,
+    *,
+    workers: int | None = None,
+    overhead: str | int | None = None,
+    headroom: str | int = "20%",
+) -> dict[int | str, int]:
+    """Return `max_memory=` for `from_pretrained(device_map="auto")`: bytes by CUDA ordinal, and for `"cpu"`.
+
+    Those libraries count weights alone, so `headroom` (a size or a percentage) is left on each device for the rest.
+    """
+    kept = parse_size_or_share(headroom)
+    try:
+        caps = _by_ordinal(current_budget(budget), workers, overhead)
+    except BudgetError as error:
+        warn_once(f"The model goes to the CPU. {error}")
+        caps = {}
+    sizes: dict[int | str, int] = {ordinal: allowance.bytes for ordinal, allowance in caps.items()}
+    sizes["cpu"] = _host_bytes() // (declared_workers(workers) or 1)
+    left = {name: size - (kept.of(size) if isinstance(kept, Share) else kept) for name, size in sizes.items()}
+    return {name: max(0, size) for name, size in left.items() if size > 0 or name == "cpu"}
+
+
+def _by_ordinal(budget: Budget, workers: int | None, overhead: str | int | None) -> dict[int, Allowance]:
+    overhead_bytes = CUDA_CONTEXT_BYTES if overhead is None else parse_size(overhead)
+    if budget.source == "none":
+        return {}
+    if not torch.cuda.is_available():
+        warn_once(f"The GPU budget is {format_size(budget.bytes)}, but this PyTorch sees no GPU: install a CUDA build")
+        return {}
+    usable = allowances(budget, declared_workers(workers) or 1, overhead_bytes)
+    uuids = [str(torch.cuda.get_device_properties(ordinal).uuid) for ordinal in range(torch.cuda.device_count())]
+    caps = {}
+    for allowance in usable:
+        wanted = (allowance.device.uuid or "").lower()
+        matches = [ordinal for ordinal, uuid in enumerate(uuids) if not wanted or wanted.endswith(uuid.lower())]
+        # PyTorch may know a MIG instance by its parent's UUID, and sees only one instance.
+        matches = matches or ([0] if wanted.startswith("mig-") and len(uuids) == 1 else [])
+        if len(matches) != 1:
+            raise BudgetError(f"PyTorch does not see the budget's one GPU {wanted}: check CUDA_VISIBLE_DEVICES")
+        caps[matches[0]] = allowance
+    return caps
+
+
+def _host_bytes() -> int:
+    """The container's memory limit, or the machine's memory."""
+    texts = [path.read_text().strip() for path in map(Path, _MEMORY_LIMITS) if path.exists()]
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(int(t) for t in texts if t.isdecimal())])
