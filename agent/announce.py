@@ -1,6 +1,7 @@
 """Tells people what happened, once: in the log, and as Kubernetes Events."""
 
 import logging
+from collections import deque
 from collections.abc import Iterable
 
 from vrambudget._sizes import format_size
@@ -19,6 +20,7 @@ class Announcer:
         self._stats = stats
         self._faults: dict[str, str | None] = {}
         self._problems: dict[str, set[str]] = {}
+        self._refused: deque[str] = deque(maxlen=256)
         self._accused: set[tuple[object, ...]] = set()
         for reason in RefusedError.REASONS:  # Prometheus sees no increase in a series that starts at 1
             stats.add("refusals", reason, 0)
@@ -31,7 +33,12 @@ class Announcer:
             self._cluster.events.post(reason, message, about=about, warning=warning, once=once)
 
     def refused(self, error: RefusedError, who: str, *, once: str | None = None) -> None:
+        """Count a refusal and announce it. The kubelet asks again for a claim, whose repeats share one `once`."""
         self._stats.add("refusals", error.reason)
+        if once in self._refused:
+            return
+        if once:
+            self._refused.append(once)
         self.say("GPUMemoryRefused", f"Refused {who}: {error}", once=once)
 
     def problems(self, reason: str, messages: Iterable[str]) -> None:

@@ -118,8 +118,7 @@ class _Directory:
 
 def _sum_up(sizes: Iterable[tuple[Owner | None, int | None]], *, listed: bool) -> Usage:
     by_grant: Counter[str] = Counter()
-    by_container: Counter[ContainerRef] = Counter()
-    others = set()
+    by_container: Counter[tuple[ContainerRef, str | None]] = Counter()
     foreign_bytes = unknown_bytes = 0
     for owner, size in sizes:
         if size is None:
@@ -129,15 +128,12 @@ def _sum_up(sizes: Iterable[tuple[Owner | None, int | None]], *, listed: bool) -
         elif owner.ref is None:
             foreign_bytes += size
         else:
-            by_container[owner.ref] += size
+            by_container[owner.ref, owner.grant] += size
             if owner.grant:
                 by_grant[owner.grant] += size
-            else:
-                others.add(owner.ref)
     return Usage(
         by_grant=by_grant,
         by_container=by_container,
-        other_plugin=frozenset(others),
         other_plugin_bytes=by_container.total() - by_grant.total(),
         foreign_bytes=foreign_bytes,
         unknown_bytes=unknown_bytes if listed else None,

@@ -4,6 +4,9 @@ import itertools
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from vrambudget._sizes import format_size
+
+from .errors import RefusedError
 from .model import GpuBudget, Grant
 
 
@@ -63,6 +66,24 @@ def place(
     if not fitting:
         return None
     return Placement(min(fitting, key=lambda budget: hole(budget, soon=soon)), earlier.group if earlier else None)
+
+
+def claimable(budget: GpuBudget, claimed_bytes: int) -> int:
+    """Return the bytes that a GPU's claims may have in all. The scheduler subtracts the claims itself."""
+    room = hole(budget, soon=True) or (budget.capacity_bytes or 0) - budget.granted_bytes
+    return max(0, room + claimed_bytes)
+
+
+def refusal(size_bytes: int, budgets: Sequence[GpuBudget], *, soon: bool) -> RefusedError:
+    """Say why a request does not fit. With `soon`, it will once an ended pod has let go."""
+    largest = format_size(largest_hole(budgets))
+    message = f"asked for {format_size(size_bytes)} on one GPU, but the largest free space is {largest}"
+    if soon:
+        return RefusedError("returning", f"{message} until an ended pod's process lets go of its memory")
+    eligible = [entry for entry in budgets if entry.gpu.eligible]
+    if blocked := next((entry for entry in eligible if entry.blocked), None):
+        message += f" (nothing is granted on {blocked.gpu.key}: {blocked.blocked})"
+    return RefusedError("unavailable" if all(entry.blocked for entry in eligible) else "no_fit", message)
 
 
 def prefer_ids(available: Iterable[str], must_include: Collection[str], count: int, offer: Offer) -> frozenset[str]:

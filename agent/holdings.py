@@ -30,6 +30,21 @@ class Holdings:
     def orphan_bytes(self) -> int:
         return sum(len(ids) * (units.unit_of(resource) or 0) for resource, ids in self.orphans.items())
 
+    def problems(self) -> list[str]:
+        problems = [damage.message for damage in self._ledger.damaged.values()]
+        if self.orphans:
+            problems.append(
+                f"pods hold memory of which {self._ledger.directory} has no record: "
+                "it is kept free on every GPU until they end"
+            )
+        return [*problems, *filter(None, [self._ledger.write_error])]
+
+    def ids(self, resource: str) -> tuple[frozenset[str], frozenset[str]]:
+        """Return the ids of `resource` that are held, and those of its released grants."""
+        grants = [grant for grant in self._ledger.grants.values() if grant.resource == resource]
+        held = self.orphans.get(resource, frozenset()).union(*(grant.ids for grant in grants if not grant.released))
+        return held, frozenset().union(*(grant.ids for grant in grants if grant.released))
+
     def reusable(self, resource: str, ids: frozenset[str]) -> list[Grant]:
         """Return the live grants that may be an earlier init container's, in the pod that asks for `ids`."""
         if not ids.isdisjoint(self._shown.get(resource, ())):
@@ -82,7 +97,7 @@ class Holdings:
             self._ledger.update(grant)
             if grant.released:
                 self.just_released[grant.name] = now_seconds
-        live = [grant for grant in self._ledger.grants.values() if not grant.released]
+        live = self._ledger.live()
         absent = {grant.name for grant in live} - listed
         self._last_listed = {n: at for n, at in self._last_listed.items() if n in absent}
         self._last_listed |= dict.fromkeys(listed, now_seconds)

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -60,6 +60,16 @@ def gpu_edits(gpu: Gpu, settings: Settings) -> Edits:
                 mounts=(Mount(str(root), "/usr/local/nvidia"),) if root else (),
                 device_nodes=(f"/dev/nvidia{gpu.minor}", "/dev/nvidiactl", "/dev/nvidia-uvm"),
             )
+
+
+def edits_by_gpu(gpus: Iterable[Gpu], settings: Settings) -> dict[str, Edits | RefusedError]:
+    edits: dict[str, Edits | RefusedError] = {}
+    for gpu in gpus:
+        try:
+            edits[gpu.key] = gpu_edits(gpu, settings)
+        except RefusedError as error:
+            edits[gpu.key] = error
+    return edits
 
 
 def grant_edits(gpu_part: Edits, grant: Grant, total_bytes: int | None, host_path: Path) -> Edits:

@@ -16,7 +16,7 @@ from vrambudget import _grant
 
 from .errors import AgentError
 from .files import TEMPORARY_SUFFIX, write_atomically
-from .model import Grant
+from .model import Gpu, Grant
 from .stats import Stats
 
 VERSION = 1
@@ -31,11 +31,6 @@ class Damage(NamedTuple):
 
     gpu_uuid: str | None
     message: str
-
-
-def new_name(gpu_uuid: str) -> str:
-    name = f"{gpu_uuid}_{secrets.token_hex(8)}"
-    return name if _NAME.fullmatch(name) else secrets.token_hex(8)
 
 
 def _dump(grant: Grant) -> str:
@@ -103,6 +98,21 @@ class Ledger:
 
     def path(self, name: str) -> Path:
         return self.directory / f"{name}.json"
+
+    def live(self) -> list[Grant]:
+        return [grant for grant in self.grants.values() if not grant.released]
+
+    def draft(self, gpu: Gpu, size_bytes: int) -> Grant:
+        """Return a grant with a new name, not yet recorded."""
+        name = f"{gpu.key}_{secrets.token_hex(8)}"
+        return Grant(
+            name=name if _NAME.fullmatch(name) else name[-16:],
+            gpu_uuid=gpu.key,
+            size_bytes=size_bytes,
+            pci_bus_id=gpu.pci_bus_id,
+            compute_capability=str(gpu.compute_capability) if gpu.compute_capability else None,
+            serial=1 + max((grant.serial for grant in self.grants.values()), default=0),
+        )
 
     def add(self, grant: Grant) -> None:
         """Record a new grant durably, or raise OSError."""

@@ -153,8 +153,7 @@ class Usage:
     """One GPU's processes, summed by whom they belong to."""
 
     by_grant: Mapping[str, int] = field(default_factory=dict)
-    by_container: Mapping[ContainerRef, int] = field(default_factory=dict)
-    other_plugin: frozenset[ContainerRef] = frozenset()
+    by_container: Mapping[tuple[ContainerRef, str | None], int] = field(default_factory=dict)  # and its grant
     other_plugin_bytes: int = 0
     foreign_bytes: int = 0
     unknown_bytes: int | None = 0  # of processes with no known owner; None if even their size is unknown

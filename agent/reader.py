@@ -100,7 +100,7 @@ class Reader:
         if reading.gpus:
             if self._cluster:
                 self._cluster.watch_pods(PODS_WAIT_SECONDS)
-            if not self._last or self._allocator.awaits_holders():
+            if not self._last or not all(grant.listed for grant in self._allocator.grants()):
                 self._tracker.refresh()
         self._allocator.observe(reading, cgroups, self._cluster.known_pods() if self._cluster else None)
         self._last = reading

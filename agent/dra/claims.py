@@ -60,10 +60,9 @@ class Claims(DRAPluginServicer):
 
     def collect(self) -> None:
         """Release the grants of claims that are gone, which a kubelet that lost its own state never unprepares."""
-        grants = [grant for grant in self._allocator.grants() if grant.claim]
-        held = self._allocator.listed_claims()
-        for claim in {grant.claim for grant in grants if grant.claim and grant.claim[:2] not in held}:
-            if self._fetch_results(claim) is None:
+        held = {(entry.ref.namespace, name) for entry in self._allocator.listing().holdings for name, _ in entry.claims}
+        for claim in {grant.claim for grant in self._allocator.grants() if grant.claim}:
+            if claim[:2] not in held and self._fetch_results(claim) is None:
                 log.info("Claim %s/%s is gone, so its grant is released", claim.namespace, claim.name)
                 self._unprepare(claim.uid)
 

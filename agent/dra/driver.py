@@ -55,7 +55,7 @@ class DraDriver:
         self._slices = Slices(cluster, allocator.claimable, notices)
         self._collector = Worker("read ResourceClaims", self._claims.collect, notices)
         self._restored_seconds = float("-inf")
-        self._collected_seconds = time.monotonic() - COLLECT_SECONDS + RESTORE_SECONDS
+        self._collected_seconds = float("-inf")
         cluster.run(self._collector)
         allocator.subscribe(self._slices.worker.wake)
 

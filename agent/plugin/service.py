@@ -73,7 +73,7 @@ class PluginService(DevicePluginServicer):
             while context.is_active() and not self._closed:
                 changed.clear()
                 if (offer := self._offer()) != sent:
-                    yield _device_list(offer)
+                    yield device_list(offer)
                     sent, self.advertised = offer, offer.allocatable
                     if self._node:  # after the list, so that the scheduler never sees more than the kubelet admits
                         self._node.advertise(self._resource, offer.allocatable)
@@ -144,7 +144,7 @@ class PluginService(DevicePluginServicer):
         context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"the container {error}")
 
 
-def _device_list(offer: fit.Offer) -> pb.DeviceList:
+def device_list(offer: fit.Offer) -> pb.DeviceList:
     message = pb.DeviceList()
     for id_, healthy in offer.health().items():
         message.devices.add(id=id_, health="Healthy" if healthy else "Unhealthy")
