@@ -33,7 +33,7 @@ def read_limited(path: Path, what: str, limit_bytes: int) -> bytes:
 
 
 def parse_yaml(data: bytes, origin: str) -> dict[str, object]:
-    """Return the document's mapping, with every scalar as text and every empty value left out.
+    """Return the document's mapping, with every scalar as text, or None if it is empty.
 
     YAML's own typing would read the bus id `0000:01:00.0` as 60.0 and the version `535.10` as 535.1.
     """
@@ -44,7 +44,8 @@ def parse_yaml(data: bytes, origin: str) -> dict[str, object]:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         where = f"{origin}, line {mark.line + 1}" if mark else origin
-        hint = " (indent with spaces, and quote text that starts with * or holds ': ')" if error.context else ""
+        is_syntax = error.context and "depth" not in str(error.problem)
+        hint = " (indent with spaces, and put text that starts with * or holds ': ' in quotes)" if is_syntax else ""
         raise InputError(f"{where}: {error.problem}{hint}") from None
     except (yaml.YAMLError, UnicodeError):
         raise InputError(f"{origin} is not text: save it as UTF-8") from None
@@ -108,7 +109,7 @@ class _Builder:
                 if not isinstance(base, dict):
                     raise _problem(event, "`<<` must name a mapping")
                 merged = base | merged
-        return {key: value for key, value in (merged | own).items() if value is not None}
+        return merged | own
 
     def _children(self) -> Iterator[yaml.NodeEvent]:
         while isinstance(event := next(self._events), yaml.NodeEvent):

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, model_validator
 
 from vrambudget._sizes import Share, parse_size, parse_size_or_share
 
@@ -12,6 +12,15 @@ from .model import Capability
 
 class Strict(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_empty_values(cls, values: object) -> object:
+        """A key with no value keeps its default."""
+        if not isinstance(values, dict):
+            return values
+        known = cls.model_fields
+        return {key: value for key, value in values.items() if value is not None or key not in known}
 
 
 def to_size(value: object) -> int:

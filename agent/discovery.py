@@ -20,11 +20,11 @@ def recall(report: Report, scan: Scan, known: Sequence[Device], faulty: Containe
     """Return the report's devices, with the fixed facts of each `known` GPU that has stopped answering.
 
     Such a GPU is forgotten only once it is surely gone: given to another driver, replaced in its slot, or missing from
-    both the bus and a driver that answered without error, with no Xid to explain it.
+    both the bus and a driver that answered without error, with no fault to explain it.
     """
     on_bus = {gpu.bus_id: gpu for gpu in scan.gpus}
-    devices = {_key(device): device for device in report["devices"]}
-    uuid_in_slot = {device.get("pci_bus_id"): _key(device) for device in report["devices"] if "index" in device}
+    devices = {key_of(device): device for device in report["devices"]}
+    uuid_in_slot = {device.get("pci_bus_id"): key_of(device) for device in report["devices"] if "index" in device}
     for before in known:
         uuid, bus_id = before["uuid"], before.get("pci_bus_id", "")
         now = devices.get(uuid, {})
@@ -46,7 +46,7 @@ def recall(report: Report, scan: Scan, known: Sequence[Device], faulty: Containe
     return list(devices.values())
 
 
-def _key(device: Device) -> str:
+def key_of(device: Device) -> str:
     return device.get("uuid") or device["pci_bus_id"]
 
 
@@ -132,7 +132,7 @@ def _split(parent: Gpu, instances: Sequence[Instance]) -> list[Gpu]:
         groups.setdefault(instance["gpu_instance"], []).append(instance)
     parts = []
     for number, (first, *others) in sorted(groups.items()):
-        memory: Memory = first.copy()
+        memory: Memory = max([first, *others], key=lambda each: each.get("used_bytes", 0)).copy()
         if all("processes" in each for each in (first, *others)):
             memory["processes"] = sorted(
                 {pid: size for each in (first, *others) for pid, size in each["processes"]}.items()

@@ -28,7 +28,8 @@ _RELOAD_EVERY = 6  # readings, while the library is of the wrong version
 
 
 class Monitor:
-    def __init__(self) -> None:
+    def __init__(self, *, always_ask_cuda: bool = False) -> None:
+        self._always_ask_cuda = always_ask_cuda
         self._lock = threading.Lock()
         self._helper = Helper()
         self._scanner: Scanner | None = None
@@ -53,10 +54,7 @@ class Monitor:
             started, timestamp = time.monotonic(), time.time()
             scan, report = self._simulate(settings.simulate) if settings.simulate else self._ask(settings)
             self.last = scan, report
-            faulty = {uuid for uuid, state in self._health.items() if state.reset_xid} | report.get("xids", {}).keys()
-            devices = discovery.recall(report, scan, self._known, faulty)
-            self._known = [device for device in devices if "index" in device and "uuid" in device]
-            self._assess(devices, report, started, settings)
+            devices = self._assess(scan, report, started, settings)
             spare_ram = None if settings.simulate or settings.shared_memory is None else _spare_ram(settings.procfs)
             gpus = tuple(map(self._with_health, discovery.join(scan, devices, settings, spare_ram)))
             return Reading(
@@ -66,7 +64,7 @@ class Monitor:
                 driver_version=report.get("driver_version"),
                 cuda_version=report.get("cuda_version"),
                 simulated=settings.simulate is not None,
-                complete=_complete(scan, report, gpus, settings),
+                complete=len(self._health) == len(devices) and _complete(scan, report, gpus, settings),
                 warnings=tuple(_warnings(scan, report, gpus, settings)),
             )
 
@@ -100,7 +98,7 @@ class Monitor:
             self._scanner = Scanner(settings.sysfs)
         self._timeout_seconds = settings.driver_timeout_seconds
         scan = self._scanner.scan()
-        report = self._helper.ask([gpu.bus_id for gpu in scan.gpus if not gpu.taken], settings)
+        report = self._helper.ask([gpu.bus_id for gpu in scan.gpus if not gpu.taken], settings, self._always_ask_cuda)
 
         error = report.get("nvml_error", 0)
         self._first_error = error if self._first_error is None else self._first_error
@@ -123,22 +121,26 @@ class Monitor:
         if any(device.get("pci_bus_id") not in taken for device in self._known):
             raise ReadingError(message)
 
-    def _assess(self, devices: list[Device], report: Report, now_seconds: float, settings: Settings) -> None:
+    def _assess(self, scan: Scan, report: Report, now_seconds: float, settings: Settings) -> list[Device]:
+        """Update each GPU's health, and return the devices, among them any that has stopped answering."""
         were_reset = list(self._health) if self._released else report.get("were_reset", [])
         self._released = False
         before = {key: health.after_reset(state) if key in were_reset else state for key, state in self._health.items()}
+        xids = report.get("xids", {})
+        faulty = {key for key, state in before.items() if state.fault} | xids.keys()
+        devices = discovery.recall(report, scan, self._known, faulty)
+        if not settings.simulate:  # a file says all that there is
+            self._known = [device for device in devices if "index" in device]
+
+        # A GPU that fell off the bus before the agent restarted is only here. It makes the reading incomplete.
         self._health = {uuid: state for uuid, state in before.items() if state.reset_xid}
         for device in devices:
-            key = device.get("uuid") or device["pci_bus_id"]
-            self._health[key] = health.assess(
-                before.get(key, health.Health()),
-                device.get("fault"),
-                report.get("xids", {}).get(key, []),
-                now_seconds,
-                settings,
-            )
+            key = discovery.key_of(device)
+            state = before.get(key, health.Health())
+            self._health[key] = health.assess(state, device.get("fault"), xids.get(key, []), now_seconds, settings)
         if self._record:
             self._record.save({uuid: state.reset_xid for uuid, state in self._health.items() if state.reset_xid})
+        return devices
 
     def _with_health(self, gpu: Gpu) -> Gpu:
         state = self._health.get(gpu.parent_uuid or gpu.key)

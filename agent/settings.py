@@ -25,6 +25,8 @@ def _check_path(value: object) -> object:
 def _check_selector(text: str) -> str:
     if re.fullmatch(r"[0-9]{0,2}", text.strip()):
         raise ValueError(f"{text!r} names no GPU: give a UUID, bus id or name, since an index can change at a reboot")
+    if re.search(r"^-|;|\s(GPU-|MIG-|[0-9a-f]+:)", text.strip(), re.IGNORECASE):
+        raise ValueError(f"{text[:60]!r} looks like a list: separate items by commas, or put a space after each dash")
     return text.strip()
 
 
@@ -62,11 +64,11 @@ class Override(Strict):
     match_labels: dict[str, str]
     settings: NodeSettings
 
-    @field_validator("match_labels")
+    @field_validator("match_labels", mode="before")
     @classmethod
-    def _check_labels(cls, labels: dict[str, str]) -> dict[str, str]:
-        if not labels:
-            raise ValueError('name at least one node label and its value (write an empty value as "")')
+    def _check_labels(cls, labels: object) -> object:
+        if not labels or (isinstance(labels, dict) and None in labels.values()):
+            raise ValueError('name at least one node label, each with its value (write an empty value as "")')
         return labels
 
 

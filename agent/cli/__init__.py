@@ -15,7 +15,7 @@ _COMMANDS = {
     "run": "Run the node agent.",
     "top": "Show who uses each GPU's memory.",
     "nodes": "Show GPU memory across the cluster.",
-    "cleanup": "Remove what the agent left on the cluster's nodes.",
+    "cleanup": "Remove what the agent left on this node.",
 }
 
 

@@ -30,6 +30,8 @@ def command(config: Path | None, as_json: bool, save: Path | None, **flags: obje
     Grants are not counted here: all memory in use is taken as foreign. `top` shows a running agent's figures.
     """
     settings, warnings = _for_this_node(load_settings(flags, config))
+    if save and save.resolve() in [path.resolve() for path in (config, settings.simulate) if path]:
+        raise InputError(f"--save would overwrite the input {save}: give it another path")
     monitor = Monitor()
     try:
         reading = monitor.read(settings)
@@ -51,10 +53,10 @@ def command(config: Path | None, as_json: bool, save: Path | None, **flags: obje
 def _for_this_node(settings: Settings) -> tuple[Settings, list[str]]:
     if not settings.overrides:
         return settings, []
-    from ..doctor_cluster import fetch_node
+    from ..doctor.cluster import Access
 
     try:
-        return settings.for_node(fetch_node(settings)["metadata"].get("labels", {})), []
+        return settings.for_node(Access.open(settings).node.labels), []
     except AgentError as error:
         return settings, [f"the overrides by node label are not applied: {error}"]
 

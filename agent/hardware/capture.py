@@ -1,8 +1,7 @@
 """The report that `nvidia-smi -q -x` output stands for."""
 
-import io
 import re
-from xml.etree.ElementTree import Element, ParseError
+from xml.etree.ElementTree import Element, ParseError, TreeBuilder
 
 from defusedxml import DefusedXmlException, ElementTree
 
@@ -11,7 +10,7 @@ from vrambudget._sizes import MIB
 
 from ..errors import InputError
 from . import catalog
-from .machine import MAX_GPUS, made_up_uuid
+from .machine import MAX_GPUS, MAX_MIG_DEVICES, made_up_uuid
 from .report import Device, Fault, Instance, Memory, Report
 
 MAX_CAPTURE_BYTES = 16 * MIB
@@ -56,15 +55,26 @@ def parse_capture(data: bytes, origin: str) -> Report:
     return report
 
 
-def _parse_xml(data: bytes) -> Element:
-    depth = 0
-    root = None
-    for count, (event, element) in enumerate(ElementTree.iterparse(io.BytesIO(data), ("start", "end"))):
-        root = element if root is None else root
-        depth += 1 if event == "start" else -1
-        if depth > MAX_DEPTH or count >= 2 * MAX_ELEMENTS:
+class _BoundedBuilder(TreeBuilder):
+    depth = count = 0
+
+    def start(self, tag: str, attributes: dict[str, str], /) -> Element:
+        self.depth += 1
+        self.count += 1
+        if self.depth > MAX_DEPTH or self.count > MAX_ELEMENTS:
             raise ValueError(f"it passes the limit of {MAX_ELEMENTS:,} elements, nested {MAX_DEPTH} deep")
-    if root is None or root.tag != "nvidia_smi_log":
+        return super().start(tag, attributes)
+
+    def end(self, tag: str, /) -> Element:
+        self.depth -= 1
+        return super().end(tag)
+
+
+def _parse_xml(data: bytes) -> Element:
+    parser = ElementTree.DefusedXMLParser(target=_BoundedBuilder())
+    parser.feed(data)
+    root: Element = parser.close()
+    if root.tag != "nvidia_smi_log":
         raise ValueError("it does not start with <nvidia_smi_log>")
     return root
 
@@ -74,7 +84,8 @@ def _device(index: int, entry: Element, warnings: list[str]) -> Device:
     uuid = _text(entry, "uuid") or ""
     if not re.fullmatch(r"[\w-]+", uuid):  # people blank it out before they share a capture
         uuid = made_up_uuid("GPU", bus_id, index)
-    device: Device = {"uuid": uuid, "index": index, **_memory(entry, entry, None)}
+    device: Device = {"uuid": uuid, "index": index}
+    _add_memory(device, entry, entry, None)
     if bus_id:
         device["pci_bus_id"] = bus_id
     if name := _text(entry, "product_name"):
@@ -89,7 +100,10 @@ def _device(index: int, entry: Element, warnings: list[str]) -> Device:
         device["discrete"] = "total_bytes" in device
     if _text(entry, "mig_mode/current_mig") == "Enabled":
         device["discrete"] = True
-        device["instances"] = [_instance(uuid, each, entry) for each in entry.findall("mig_devices/mig_device")[:64]]
+        elements = entry.findall("mig_devices/mig_device")
+        if len(elements) > MAX_MIG_DEVICES:
+            raise ValueError(f"a GPU has more than {MAX_MIG_DEVICES} MIG devices, which is the limit")
+        device["instances"] = [_instance(uuid, each, entry) for each in elements]
 
     pci_id = re.fullmatch(r"(?:0x)?([0-9A-F]{4})10DE", _text(entry, "pci/pci_device_id") or "", re.IGNORECASE)
     capability = catalog.capability_of(int(pci_id[1], 16) if pci_id else None, name or "")
@@ -104,15 +118,15 @@ def _instance(parent_uuid: str, element: Element, gpu: Element) -> Instance:
     number = _number(element, "gpu_instance_id")
     if number is None:
         raise ValueError("a MIG device has no gpu_instance_id")
-    return {
+    instance: Instance = {
         "uuid": made_up_uuid("MIG", parent_uuid, number, _number(element, "compute_instance_id")),
         "gpu_instance": number,
-        **_memory(element, gpu, number),
     }
+    _add_memory(instance, element, gpu, number)
+    return instance
 
 
-def _memory(element: Element, gpu: Element, gpu_instance: int | None) -> Memory:
-    memory: Memory = {}
+def _add_memory(memory: Memory, element: Element, gpu: Element, gpu_instance: int | None) -> None:
     if (size := _size(element, "fb_memory_usage/total")) is not None:
         memory["total_bytes"] = size
     if (size := _size(element, "fb_memory_usage/reserved")) is not None:
@@ -129,7 +143,6 @@ def _memory(element: Element, gpu: Element, gpu_instance: int | None) -> Memory:
             if (pid := _number(process, "pid")) and _number(process, "gpu_instance_id") == gpu_instance
         }
         memory["processes"] = sorted(processes.items())
-    return memory
 
 
 def _fault(entry: Element) -> Fault | None:

@@ -1,14 +1,12 @@
 """The one door to CUDA, for what NVML left unanswered. It never creates a context."""
 
 import uuid
-from pathlib import Path
 from typing import Any
 
 from cuda.bindings import driver
 
 from vrambudget._busid import normalize_bus_id
 
-from . import libraries
 from .nvml import cuda_version_text
 from .report import Device, Report
 
@@ -20,17 +18,14 @@ class _CudaError(Exception):
     pass
 
 
-def read(bus_ids: list[str], driver_root: Path | None) -> Report:
+def read(bus_ids: list[str]) -> Report:
     """Look each bus id up, then add whatever else CUDA lists."""
-    libraries.preload(libraries.CUDA, driver_root)
     try:
         _call(driver.cuInit, 0)
         report: Report = {"cuda_version": cuda_version_text(_call(driver.cuDriverGetVersion)), "devices": []}
         count = _call(driver.cuDeviceGetCount)
-    except _CudaError as error:
-        return {"devices": [], "cuda_error": str(error)}
-    except RuntimeError:
-        return {"devices": [], "cuda_error": f"{libraries.CUDA} was not found"}
+    except (_CudaError, RuntimeError) as error:  # the binding raises where the driver lacks a function
+        return {"devices": [], "cuda_error": str(error).partition("\n")[0]}
 
     lookups: list[tuple[Any, object]] = [(driver.cuDeviceGetByPCIBusId, bus_id.encode()) for bus_id in bus_ids]
     lookups += [(driver.cuDeviceGet, ordinal) for ordinal in range(count)]

@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+from . import libraries
 from .nvml import Nvml
 from .report import Device, Report, Request
 
@@ -32,7 +33,7 @@ class Reader:
         listed = {device.get("pci_bus_id") for device in devices}
         self._ever_listed |= listed
         unlisted = [bus_id for bus_id in bus_ids if bus_id not in listed]
-        in_trouble = report.get("partial")
+        in_trouble = "unnamed_fault" in report or any("fault" in device for device in devices)
 
         # A GPU that NVML has lost is no reason to wake CUDA, which could only hang on it.
         unanswered = (
@@ -40,7 +41,7 @@ class Reader:
             or not self._ever_listed.issuperset(bus_ids)
             or any("capability" not in device for device in devices)
         )
-        if request["try_cuda"] or (unanswered and not in_trouble):
+        if request["try_cuda"] or (unanswered and (self._cuda.get("devices") or not in_trouble)):
             self._add_cuda(report, bus_ids)
         for bus_id in unlisted:
             _add_from_kernel(report, bus_id, Path(request["procfs"]))
@@ -53,10 +54,13 @@ class Reader:
         return report
 
     def _add_cuda(self, report: Report, bus_ids: list[str]) -> None:
+        if not libraries.preload(libraries.CUDA, self._driver_root):
+            report["cuda_error"] = f"{libraries.CUDA} was not found"
+            return
         from . import cuda
 
         if not self._cuda.get("devices"):  # CUDA's list is fixed for the life of a process
-            self._cuda = cuda.read(bus_ids, self._driver_root)
+            self._cuda = cuda.read(bus_ids)
         if "cuda_error" in self._cuda:
             report["cuda_error"] = self._cuda["cuda_error"]
         else:
@@ -98,7 +102,7 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # the driver's libraries print to standard output
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    reader = Reader(Path(sys.argv[1]) if sys.argv[1:] else None)
+    reader = Reader(Path(sys.argv[1]) if sys.argv[1] else None)
     seconds = 0.0
     for line in sys.stdin:
         request: Request = json.loads(line)

@@ -20,13 +20,14 @@ _OFF_THE_PATH = ("/usr/lib/wsl/lib", "/usr/local/nvidia/lib64")  # WSL2, GKE
 _MAX_LINKS = 8
 
 
-def preload(name: str, driver_root: Path | None) -> None:
-    """Load a library if it can be found. A binding that then asks for it by name gets this copy."""
+def preload(name: str, driver_root: Path | None) -> bool:
+    """Load a library, and say whether it was found. A binding that then asks for it by name gets this copy."""
     rooted = [_follow(driver_root / folder / name, driver_root) for folder in _UNDER_A_ROOT] if driver_root else []
     for path in (*rooted, name, *(f"{folder}/{name}" for folder in _OFF_THE_PATH)):
         with contextlib.suppress(OSError):
             ctypes.CDLL(str(path))
-            return
+            return True
+    return False
 
 
 def _follow(path: Path, root: Path) -> Path:

@@ -2,6 +2,7 @@
 
 import uuid
 from collections import Counter
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, field_validator, model_validator
@@ -17,11 +18,12 @@ from .sysfs import PciGpu, Scan
 
 VERSION = 1
 MAX_GPUS = 1024
+MAX_MIG_DEVICES = 64
 UNKNOWN = "unknown"
 
 
 def _to_bus_id(value: object) -> str | None:
-    if value in (None, "none"):
+    if value == "none":
         return None
     if bus_id := normalize_bus_id(str(value)):
         return bus_id
@@ -41,7 +43,7 @@ def _check_text(text: str) -> str:
 
 
 def _is_unknown(value: object) -> bool:
-    return value is None or (isinstance(value, str) and value.lower() == UNKNOWN)
+    return isinstance(value, str) and value.lower() == UNKNOWN
 
 
 _Text = Annotated[str, Field(min_length=1, max_length=95), AfterValidator(_check_text)]
@@ -77,8 +79,7 @@ class _Pool(Strict):
             raise ValueError(f"reserved is more than the memory, {format_size(self.memory)}: lower it")
         return self
 
-    def memory_report(self) -> Memory:
-        report: Memory = {}
+    def add_memory(self, report: Memory) -> None:
         if self.processes is not None:
             report["processes"] = [(process.pid, process.memory) for process in self.processes]
         if self.memory is not None:
@@ -88,7 +89,6 @@ class _Pool(Strict):
             report["free_bytes"] = max(0, usable - used) if self.free is None else self.free
             if self.reserved is not None:
                 report["reserved_bytes"] = self.reserved
-        return report
 
 
 class MachineInstance(_Pool):
@@ -106,7 +106,7 @@ class MachineGpu(_Pool):
     numa_node: _Count | None = None
     pcie_root: _Text | None = None
     utilization: _Percent = None
-    mig: Annotated[tuple[MachineInstance, ...], Field(max_length=64)] | None = None
+    mig: Annotated[tuple[MachineInstance, ...], Field(max_length=MAX_MIG_DEVICES)] | None = None
     fault: Fault | None = None
     xids: Annotated[tuple[_Count, ...], CommaSeparated] = ()
 
@@ -116,6 +116,12 @@ class MachineGpu(_Pool):
             raise ValueError("give compute_capability, like 8.6: it is not known for this name")
         if self.mig and self.processes:
             raise ValueError("this GPU is split by MIG: list each process under its instance")
+        if len({each.gpu_instance for each in self.mig or ()}) < len(
+            {(each.gpu_instance, each.memory) for each in self.mig or ()}
+        ):
+            raise ValueError(
+                "MIG devices of one gpu_instance share its memory: give them the same size, or other numbers"
+            )
         if self.driver != "nvidia" and not self.pci_bus_id:
             raise ValueError("a GPU without NVIDIA's driver is seen only on the PCI bus: give its pci_bus_id")
         return self
@@ -136,8 +142,8 @@ class MachineGpu(_Pool):
             "index": index,
             "minor": index if self.minor is None else self.minor,
             "discrete": self.memory is not None if self.discrete is None else self.discrete,
-            **self.memory_report(),
         }
+        self.add_memory(device)
         if self.name:
             device["name"] = self.name
         if self.pci_bus_id:
@@ -157,8 +163,8 @@ class MachineGpu(_Pool):
         report: Instance = {
             "uuid": instance.uuid or made_up_uuid("MIG", self.identity, instance.gpu_instance, earlier),
             "gpu_instance": instance.gpu_instance,
-            **instance.memory_report(),
         }
+        instance.add_memory(report)
         if instance.name:
             report["name"] = instance.name
         return report
@@ -174,7 +180,7 @@ class Machine(Strict):
     @classmethod
     def _check_version_first(cls, values: object) -> object:
         """A later version's new keys would otherwise be reported as mistakes."""
-        if isinstance(values, dict) and "version" in values and str(values["version"]) != str(VERSION):
+        if isinstance(values, dict) and str(values.get("version") or VERSION) != str(VERSION):
             return {"version": values["version"], "gpus": ()}
         return values
 
@@ -182,7 +188,7 @@ class Machine(Strict):
     @classmethod
     def _check_gpus(cls, gpus: tuple[MachineGpu, ...]) -> tuple[MachineGpu, ...]:
         _check_unique("pci_bus_id", [gpu.pci_bus_id for gpu in gpus])
-        _check_unique("uuid", [gpu.identity for gpu in gpus] + [each.uuid for gpu in gpus for each in gpu.mig or ()])
+        _check_unique("uuid", [*(gpu.identity for gpu in gpus), *(each.uuid for gpu in gpus for each in gpu.mig or ())])
         return gpus
 
     def report(self) -> Report:
@@ -191,6 +197,9 @@ class Machine(Strict):
             "devices": [gpu.report(index) for index, gpu in enumerate(driven)],
             "xids": {gpu.identity: list(gpu.xids) for gpu in driven if gpu.xids},
         }
+        for gpu in self.gpus:
+            if gpu.driver == "none" and gpu.fault:
+                report["unnamed_fault"], report["partial"] = gpu.fault, True
         if self.driver_version:
             report["driver_version"] = self.driver_version
         if self.cuda_version:
@@ -216,7 +225,7 @@ def made_up_uuid(kind: Literal["GPU", "MIG"], *seeds: object) -> str:
     return f"{kind}-{uuid.uuid5(uuid.NAMESPACE_OID, repr(seeds))}"
 
 
-def _check_unique(key: str, values: list[int] | list[str | None]) -> None:
+def _check_unique(key: str, values: Iterable[object]) -> None:
     for value, count in Counter(values).items():
         if value and count > 1:
             raise ValueError(f"{key} {value} is given {count} times: each needs its own")

@@ -54,7 +54,9 @@ class Nvml:
             try:
                 self._read_device(pynvml.nvmlDeviceGetHandleByIndex(index), device, report)
             except pynvml.NVMLError as error:
-                self._note_failure(device, error, report)
+                _note_failure(device, error.value, str(error), report)
+            except UnicodeError:
+                _note_failure(device, pynvml.NVML_ERROR_UNKNOWN, "its UUID is garbled", report)
             if "uuid" in device:
                 report["devices"].append(device)
         self._drain_events(report)
@@ -93,6 +95,7 @@ class Nvml:
         if fault := _pending_fault(handle):
             device["fault"] = fault
         if (_supported(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
+            device["discrete"] = True
             device["instances"] = _read_instances(handle, uuid, report)
             with contextlib.suppress(pynvml.NVMLError):  # only a privileged process may read the parent
                 _read_memory(handle, device)
@@ -141,13 +144,6 @@ class Nvml:
                 raise
         report["warnings"].append(f"{uuid}: the driver does not deliver Xid errors here, so none will be seen")
 
-    def _note_failure(self, device: Device, error: Any, report: Report) -> None:
-        device["fault"] = _DOWN.get(error.value, "unreadable")
-        report["partial"] = True
-        report["warnings"].append(f"NVML cannot read GPU {device.get('uuid', device['index'])}: {error}")
-        if "uuid" not in device and error.value != pynvml.NVML_ERROR_NO_PERMISSION:
-            report["unnamed_fault"] = device["fault"]
-
     def _drain_events(self, report: Report) -> None:
         for _ in range(_MAX_EVENTS if self._events else 0):
             try:
@@ -162,6 +158,14 @@ class Nvml:
 
 def cuda_version_text(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def _note_failure(device: Device, code: int, cause: str, report: Report) -> None:
+    device["fault"] = _DOWN.get(code, "unreadable")
+    report["partial"] = True
+    report["warnings"].append(f"NVML cannot read GPU {device.get('uuid', device['index'])}: {cause}")
+    if "uuid" not in device and code != pynvml.NVML_ERROR_NO_PERMISSION:
+        report["unnamed_fault"] = device["fault"]
 
 
 def _address(handle: _Handle) -> int:

@@ -15,7 +15,13 @@ def machine_yaml(scan: Scan, report: Report) -> str:
     gpus = [_gpu(device, on_bus.pop(device.get("pci_bus_id", ""), None), report) for device in devices]
     gpus += [
         # `none` also stands for a GPU that has NVIDIA's driver but did not answer.
-        _known(pci_bus_id=pci.bus_id, driver=pci.driver if pci.taken else "none", memory=UNKNOWN, **_place(pci))
+        _known(
+            pci_bus_id=pci.bus_id,
+            driver=pci.driver if pci.taken else "none",
+            memory=UNKNOWN,
+            fault=None if pci.taken else report.get("unnamed_fault"),
+            **_place(pci),
+        )
         for pci in on_bus.values()
     ]
     machine = _known(
@@ -32,7 +38,7 @@ def _gpu(device: Device, pci: PciGpu | None, report: Report) -> dict[str, object
         uuid=device.get("uuid"),
         pci_bus_id=device.get("pci_bus_id", "none"),
         compute_capability="{}.{}".format(*device["capability"]) if "capability" in device else UNKNOWN,
-        discrete=device.get("discrete", split or None),
+        discrete=device.get("discrete"),
         minor=device.get("minor"),
         **_place(pci),
         utilization=device.get("utilization_percent"),

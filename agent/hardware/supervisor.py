@@ -27,8 +27,9 @@ class Helper:
         self._spare_deadlines = 0
         self._answer_owed = False
         self._received = b""
+        self._late_xids: dict[str, list[int]] = {}
 
-    def ask(self, bus_ids: list[str], settings: Settings, try_cuda: bool = False) -> Report:
+    def ask(self, bus_ids: list[str], settings: Settings, try_cuda: bool) -> Report:
         seconds = settings.driver_timeout_seconds
         if settings.driver_root != self._driver_root:
             self.stop(seconds)
@@ -36,8 +37,8 @@ class Helper:
         process = self._process or self._start()
         assert process.stdin
         deadline = time.monotonic() + seconds
-        if self._answer_owed:  # too old to use
-            self._receive(process, deadline, seconds)
+        if self._answer_owed:  # too old to use, but for its Xids
+            self._late_xids = json.loads(self._receive(process, deadline, seconds)).get("xids", {})
             self._spare_deadlines = 1
         request: Request = {
             "bus_ids": bus_ids,
@@ -49,6 +50,9 @@ class Helper:
             process.stdin.write(json.dumps(request).encode() + b"\n")
         self._answer_owed = True
         report: Report = json.loads(self._receive(process, deadline, seconds))
+        while self._late_xids:
+            uuid, xids = self._late_xids.popitem()
+            report.setdefault("xids", {}).setdefault(uuid, []).extend(xids)
         return report
 
     def stop(self, seconds: float) -> None:
@@ -66,7 +70,7 @@ class Helper:
                 f"process {self._killed.pid} is still stuck in the NVIDIA driver, so no other is started. "
                 "If this lasts, reboot the node"
             )
-        command = [sys.executable, "-P", "-m", f"{__package__}.helper", *filter(None, [self._driver_root])]
+        command = [sys.executable, "-P", "-m", f"{__package__}.helper", str(self._driver_root or "")]
         environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
         try:
             self._process = subprocess.Popen(

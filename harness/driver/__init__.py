@@ -142,7 +142,7 @@ class Driver:
             instances = [instance["uuid"] for instance in parsed.report(0).get("instances", [])]
             for uuid, candidate in zip([parsed.identity, *instances], [entry, *entry.get("mig", [])], strict=True):
                 if uuid == which:
-                    return candidate  # type: ignore[no-any-return]
+                    return candidate
         raise KeyError(which)
 
 
