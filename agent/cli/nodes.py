@@ -44,12 +44,13 @@ def _show(console: Console, nodes: list[ClusterNode]) -> None:
             if node.state.containers:
                 console.print(draw.containers_view(node.state, console.width))
         else:
-            facts = {"gpu.count": "{} GPUs", "gpu.product": "{}", "largest-grant-gib": "largest grant {} GiB"}
+            facts = {"gpu.product": "{}", "gpu.count": "x{}", "largest-grant-gib": "largest grant {} GiB"}
             known = [words.format(value) for key, words in facts.items() if (value := node.labels.get(PREFIX + key))]
             console.print(Text("  ").join([Text(node.name, "bold"), *map(Text, known)]))
             console.print(Text(f"From its labels alone: {node.problem}", "yellow"))
         console.print()
-    console.print(draw.legend(node.state for node in nodes if node.state))
+    if states := [node.state for node in nodes if node.state]:
+        console.print(draw.legend(states))
 
 
 def _show_fit(console: Console, nodes: list[ClusterNode], size_bytes: int) -> bool:
@@ -58,6 +59,9 @@ def _show_fit(console: Console, nodes: list[ClusterNode], size_bytes: int) -> bo
     for name, verdict in verdicts:
         rows.add_row(Text(name), Text("yes", "green") if verdict.fits else Text("no", "red"), Text(verdict.detail))
     console.print(rows, "")
+    if unreached := [node for node in nodes if not node.state]:
+        note = f"Agents not reached: {len(unreached)}, so some reasons are less exact ({unreached[0].problem})."
+        console.print(Text(note, "yellow"))
     fitting = [verdict for _, verdict in verdicts if verdict.fits]
     size = format_size(size_bytes)
     if fitting:

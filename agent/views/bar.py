@@ -17,14 +17,14 @@ class _Look(NamedTuple):
 
 
 _LOOKS = {
-    "reserved": _Look("▓", "r", "bright_black"),
+    "reserved": _Look("▅", "r", "bright_black"),
     "foreign": _Look("▚", "f", "yellow"),
-    "other plugin": _Look("▄", "o", "magenta"),
-    "granted, used": _Look("█", "#", "blue"),
-    "granted, idle": _Look("▒", "=", "blue"),
-    "granted": _Look("▒", "=", "cyan"),
+    "other plugin": _Look("▓", "o", "magenta"),
+    "granted, used": _Look("▇", "#", "blue"),
+    "granted, idle": _Look("▃", "=", "blue"),
+    "granted": _Look("▃", "=", "cyan"),
     "overrun": _Look("!", "!", "bold reverse red"),
-    "available": _Look("░", "-", "green"),
+    "available": _Look("▁", "-", "green"),
     "held back": _Look("·", ".", "bright_black"),
 }
 

@@ -114,7 +114,7 @@ def containers_view(node: NodeState, width: int, most_rows: int | None = None) -
     titles = {gpu.uuid: gpu.title for gpu in node.gpus}
     notes = [_standing(use) for use in shown]
     # Names share what the figures leave. A pod's name is cut in the middle, because replicas differ at the end.
-    room = width - 3 - 5 - 7 - max(map(len, notes), default=0) - 2 * 6
+    room = width - len("GPU  000.0  GRANTED  ") - 2 * len(_NAMES) - max([len("OF GRANT"), *map(len, notes)])
     needs = [max([len(heading), *(len(use.ref[place]) for use in shown)]) for place, heading in enumerate(_NAMES)]
     while sum(needs) > max(room, 3 * 9):
         needs[max(range(3), key=lambda place: (needs[place] - 9) / (3 if place == 1 else 1))] -= 1
@@ -122,7 +122,7 @@ def containers_view(node: NodeState, width: int, most_rows: int | None = None) -
         Column("GPU", no_wrap=True),
         *(Column(heading, no_wrap=True) for heading in _NAMES),
         *map(_figure, ("USED", "GRANTED")),
-        Column("", no_wrap=True),
+        Column("OF GRANT", no_wrap=True),
     )
     for use, note in zip(shown, notes, strict=True):
         rows.add_row(

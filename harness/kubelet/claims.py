@@ -80,7 +80,7 @@ class ClaimManager:
 
     def _register(self, socket: Path) -> str | None:
         with dial(socket, authority=str(socket)) as channel:
-            plugin = registration_pb2_grpc.RegistrationStub(channel)  # type: ignore[no-untyped-call]
+            plugin = registration_pb2_grpc.RegistrationStub(channel)
             info = plugin.GetInfo(registration_pb2.Empty(), timeout=_INFO_SECONDS)
             accepted = info.type == "DRAPlugin" and "v1.DRAPlugin" in info.supported_versions
             error = "" if accepted else f"no handler for {info.type} {list(info.supported_versions)}"
@@ -134,7 +134,7 @@ class ClaimManager:
             self.calls += [(method, claim.name) for claim in own.values()]
             try:
                 with dial(endpoint) as channel:
-                    stub = rpc.DRAPluginStub(channel)  # type: ignore[no-untyped-call]
+                    stub = rpc.DRAPluginStub(channel)
                     reply = getattr(stub, method)(pb.Claims(claims=own.values()), timeout=_CALL_SECONDS)
             except grpc.RpcError as error:
                 raise ClaimError(f"{method} failed: {describe(error)}") from None

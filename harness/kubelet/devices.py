@@ -94,7 +94,7 @@ class DeviceManager:
         if "/" not in request.resource_name or "kubernetes.io/" in request.resource_name:
             context.abort(grpc.StatusCode.UNKNOWN, f"the ResourceName {request.resource_name!r} is invalid")
         channel = dial(self._folder / request.endpoint.lstrip("/"))
-        plugin = rpc.DevicePluginStub(channel)  # type: ignore[no-untyped-call]
+        plugin = rpc.DevicePluginStub(channel)
         try:
             options = plugin.GetDevicePluginOptions(pb.Empty(), timeout=10)
         except grpc.RpcError as error:

@@ -105,7 +105,7 @@ class Node(Kubelet):
                 return
 
     def _tick(self) -> None:
-        if not self._closing.wait(self.tick_seconds):
+        if not self._closing.wait(self.tick_seconds) and self.serving.is_set():
             self.publish()
             with self.changed:
                 self.ticks += 1

@@ -12,6 +12,7 @@ from harness.controlplane import CHART, CommandError
 from harness.prometheus import RULES, promtool
 from harness.tools import ROOT
 from monitoring.dashboards import FOLDER, rendered
+from vrambudget_agent.errors import RefusedError
 
 CASES = Path(__file__).with_name("rules.yaml")
 GROUPS = yaml.safe_load(RULES.read_text())["groups"]
@@ -32,6 +33,7 @@ def test_every_rule_has_its_cases_and_its_entry():
     assert {case["expr"].split()[0] for test in tests for case in test.get("promql_expr_test", ())} == set(RECORDS)
     runbook = (ROOT / "docs" / "runbook.md").read_text().splitlines()
     assert [line.removeprefix("## ") for line in runbook if line.startswith("## ")] == ALERTS
+    assert {line.split("`")[1] for line in runbook if line.startswith("| `")} == {"reason", *RefusedError.REASONS}
     assert all(f"`{record}`" in (ROOT / "docs" / "monitoring.md").read_text() for record in RECORDS)
 
 

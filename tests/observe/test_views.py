@@ -71,7 +71,7 @@ def test_a_gpu_is_a_bar_and_a_container_a_row():
     )
     lines = [line.split() for line in top(snapshot(budget, containers=uses)).splitlines()]
     assert " ".join(lines[0]).startswith("n1 device-plugin simulated largest grant 37 GiB")
-    assert lines[2] == ["0", "▓▚" + "█" * 9 + "▒" * 9 + "░" * 16, "2.0", "40.0", "37.0", "80.0", "50%"]
+    assert lines[2] == ["0", "▅▚" + "▇" * 9 + "▃" * 9 + "▁" * 16, "2.0", "40.0", "37.0", "80.0", "50%"]
     assert [" ".join(line) for line in lines[-3:]] == [
         "0 team greedy main 9.0 8.0 over by 1.0",
         "0 team web main 11.0 32.0 34%",
