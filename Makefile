@@ -3,13 +3,23 @@ BIN := .venv/bin
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test lint format tools lock proto
+.PHONY: demo test lint format tools lock proto bench soak
 
 demo: .venv/.demo
+	$(if $(CONDA),-@$(MAKE) --silent .tools/vulkan/.done)
 	@$(BIN)/python -m harness.demo
 
 test: lint tools
 	$(BIN)/pytest
+
+soak: .venv/.dev tools
+	CI=1 $(BIN)/pytest tests/soak -m soak --timeout=3600 --verbose --capture=no
+
+bench: .venv/.dev tools
+	$(BIN)/python -m benchmarks.agent
+	$(BIN)/python -m benchmarks.scheduling
+	$(BIN)/python -m benchmarks.fleet
+	$(BIN)/python -m benchmarks.runtime
 
 lint: .venv/.dev
 	$(BIN)/ruff format --check .
@@ -27,7 +37,7 @@ $(BIN)/python:
 
 .venv/.demo: requirements/dev.lock pyproject.toml | $(BIN)/python
 	@echo "Installing vrambudget into .venv"
-	@$(PIP) install --no-compile -c requirements/dev.lock -e '.[agent,cpu]' huggingface-hub onnxruntime-ep-webgpu tokenizers
+	@$(PIP) install --no-compile -c requirements/dev.lock -e '.[agent,cpu]' huggingface-hub onnxruntime-ep-webgpu
 	@touch $@
 
 .venv/.dev: requirements/dev.lock pyproject.toml | $(BIN)/python
@@ -47,6 +57,7 @@ endif
 	@touch $@
 
 .tools/vulkan/.done:
+	@echo "Installing a software Vulkan adapter into $(@D)"
 	$(CONDA) create -y -q -p $(abspath $(@D)) --override-channels -c conda-forge mesa-lavapipe libvulkan-loader
 	@touch $@
 
