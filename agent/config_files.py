@@ -1,6 +1,7 @@
 """Reading the files that people write: bounded, with nothing guessed, and with one-line errors."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar, get_args
@@ -18,6 +19,12 @@ MAX_VALUES = 100_000  # an alias counts as all that it stands for
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _NULLS = ("", "~", "null", "Null", "NULL")
+_LIKELY_CAUSES = (
+    (rb"^ *\t", "indent with spaces, not tabs"),
+    (rb"\xc2\xa0", "replace the no-break space with a plain one"),
+    (rb"^```", "remove the ``` lines"),
+    (rb"[ \[]\*\w*\*", "put text that starts with * in quotes"),
+)
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
@@ -42,16 +49,22 @@ def parse_yaml(data: bytes, origin: str) -> dict[str, object]:
     try:
         document = _Builder(yaml.parse(data, _LOADER)).document()
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        where = f"{origin}, line {mark.line + 1}" if mark else origin
-        is_syntax = error.context and "depth" not in str(error.problem)
-        hint = " (indent with spaces, and put text that starts with * or holds ': ' in quotes)" if is_syntax else ""
-        raise InputError(f"{where}: {error.problem}{hint}") from None
+        line = error.problem_mark.line if error.problem_mark else 0
+        raise InputError(f"{origin}, line {line + 1}: {error.problem}{_hint(data, line, error)}") from None
     except (yaml.YAMLError, UnicodeError):
         raise InputError(f"{origin} is not text: save it as UTF-8") from None
     if not isinstance(document, dict | None):
         raise InputError(f"{origin} does not hold `key: value` lines. Check the path, and the space after each colon")
     return document or {}
+
+
+def _hint(data: bytes, line: int, error: yaml.MarkedYAMLError) -> str:
+    """Name the likely cause of a syntax error, which may be invisible or on the line before."""
+    near = b"\n".join(data.splitlines()[max(0, line - 1) : line + 1])
+    for pattern, hint in _LIKELY_CAUSES:
+        if re.search(pattern, near, re.MULTILINE):
+            return f" ({hint})"
+    return " (check the indentation, brackets and quotes)" if error.context and "depth" not in str(error) else ""
 
 
 class _Builder:
@@ -105,10 +118,10 @@ class _Builder:
             if key != "<<":
                 own[key] = value
                 continue
-            for base in value if isinstance(value, list) else [value]:
+            for base in reversed(value) if isinstance(value, list) else [value]:  # the first one wins
                 if not isinstance(base, dict):
                     raise _problem(event, "`<<` must name a mapping")
-                merged = base | merged
+                merged |= base
         return merged | own
 
     def _children(self) -> Iterator[yaml.NodeEvent]:

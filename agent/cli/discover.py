@@ -22,7 +22,10 @@ from .options import machine_options
 @machine_options
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with sizes in bytes.")
 @click.option(
-    "--save", type=click.Path(path_type=Path), metavar="FILE", help="Also write a file that --simulate replays."
+    "--save",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Also write a file that --simulate replays. With -, print only that.",
 )
 def command(config: Path | None, as_json: bool, save: Path | None, **flags: object) -> None:
     """List this machine's GPUs, their memory and the node's labels.
@@ -38,7 +41,14 @@ def command(config: Path | None, as_json: bool, save: Path | None, **flags: obje
     finally:
         monitor.release()
     if save:
-        _save(monitor, save)
+        from ..hardware.saving import machine_yaml
+
+        assert monitor.last
+        text = machine_yaml(*monitor.last)
+        if save == Path("-"):
+            click.echo(text, nl=False)
+            return
+        _save(text, save)
     budgets = compute_budgets(reading, settings)
     labels = node_labels(reading, max((budget.available_bytes or 0 for budget in budgets), default=0))
     warnings += reading.warnings
@@ -61,12 +71,9 @@ def _for_this_node(settings: Settings) -> tuple[Settings, list[str]]:
         return settings, [f"the overrides by node label are not applied: {error}"]
 
 
-def _save(monitor: Monitor, path: Path) -> None:
-    from ..hardware.saving import machine_yaml
-
-    assert monitor.last
+def _save(text: str, path: Path) -> None:
     try:
-        path.write_text(machine_yaml(*monitor.last), encoding="utf-8")
+        path.write_text(text, encoding="utf-8")
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}. Give --save another path") from None
     click.echo(f"Saved {path}. Replay it with --simulate.", err=True)

@@ -13,9 +13,9 @@ from . import catalog
 from .machine import MAX_GPUS, MAX_MIG_DEVICES, made_up_uuid
 from .report import Device, Fault, Instance, Memory, Report
 
-MAX_CAPTURE_BYTES = 16 * MIB
+MAX_CAPTURE_BYTES = 4 * MIB
 MAX_DEPTH = 16
-MAX_ELEMENTS = 500_000
+MAX_ELEMENTS = 100_000
 
 _REMEDY = "save the whole output of `nvidia-smi -q -x`"
 _AWAITS_RESET = (

@@ -1,5 +1,6 @@
 """The YAML machine file: its format, and the report that a driver would give on such a machine."""
 
+import re
 import uuid
 from collections import Counter
 from collections.abc import Iterable
@@ -37,9 +38,9 @@ def _check_version(version: int) -> int:
 
 
 def _check_text(text: str) -> str:
-    if not text.isprintable():
-        raise ValueError(f"{text!r} holds a line break or control character: remove it")
-    return text.strip()
+    if re.search(r"[\x00-\x08\x0e-\x1f\x7f-\x9f]", text):
+        raise ValueError(f"{text!r} holds a control character: remove it")
+    return " ".join(text.split())
 
 
 def _is_unknown(value: object) -> bool:
@@ -79,16 +80,17 @@ class _Pool(Strict):
             raise ValueError(f"reserved is more than the memory, {format_size(self.memory)}: lower it")
         return self
 
-    def add_memory(self, report: Memory) -> None:
-        if self.processes is not None:
+    def add_memory(self, report: Memory, reachable: bool) -> None:
+        if self.processes is not None and reachable:
             report["processes"] = [(process.pid, process.memory) for process in self.processes]
         if self.memory is not None:
-            used = self.unlisted_used + sum(process.memory or 0 for process in self.processes or ())
-            usable = self.memory - (self.reserved or 0)
-            report["total_bytes"], report["used_bytes"] = self.memory, used
-            report["free_bytes"] = max(0, usable - used) if self.free is None else self.free
+            report["total_bytes"] = self.memory
             if self.reserved is not None:
                 report["reserved_bytes"] = self.reserved
+            if reachable:
+                used = self.unlisted_used + sum(process.memory or 0 for process in self.processes or ())
+                left = max(0, self.memory - (self.reserved or 0) - used)
+                report["used_bytes"], report["free_bytes"] = used, left if self.free is None else self.free
 
 
 class MachineInstance(_Pool):
@@ -133,6 +135,10 @@ class MachineGpu(_Pool):
         return catalog.capability_of(None, self.name or "")
 
     @property
+    def reachable(self) -> bool:
+        return self.fault not in ("lost", "unreadable")
+
+    @property
     def identity(self) -> str:
         return self.uuid or made_up_uuid("GPU", self.pci_bus_id or self.name)
 
@@ -141,16 +147,16 @@ class MachineGpu(_Pool):
             "uuid": self.identity,
             "index": index,
             "minor": index if self.minor is None else self.minor,
-            "discrete": self.memory is not None if self.discrete is None else self.discrete,
+            "discrete": (self.memory is not None or not self.reachable) if self.discrete is None else self.discrete,
         }
-        self.add_memory(device)
+        self.add_memory(device, self.reachable)
         if self.name:
             device["name"] = self.name
         if self.pci_bus_id:
             device["pci_bus_id"] = self.pci_bus_id
         if self.capability:
             device["capability"] = list(self.capability)
-        if self.utilization is not None:
+        if self.utilization is not None and self.reachable:
             device["utilization_percent"] = self.utilization
         if self.fault:
             device["fault"] = self.fault
@@ -164,7 +170,7 @@ class MachineGpu(_Pool):
             "uuid": instance.uuid or made_up_uuid("MIG", self.identity, instance.gpu_instance, earlier),
             "gpu_instance": instance.gpu_instance,
         }
-        instance.add_memory(report)
+        instance.add_memory(report, self.reachable)
         if instance.name:
             report["name"] = instance.name
         return report

@@ -8,15 +8,14 @@ from pathlib import Path
 
 from vrambudget._busid import normalize_bus_id
 
-_NVIDIA = 0x10DE
+_NVIDIA, _MICROSOFT = 0x10DE, 0x1414
 _GPU_CLASSES = (0x0300, 0x0302)  # VGA and 3D; bridges, audio and USB share the vendor
-_WSL_ADAPTER = (0x1414, 0x008E)
+_WSL_ADAPTER = 0x008E
 
 
 @dataclass(frozen=True, kw_only=True)
 class PciGpu:
     bus_id: str
-    device_id: int | None = None
     driver: str | None = None
     numa_node: int | None = None
     pcie_root: str | None = None
@@ -64,21 +63,19 @@ class Scanner:
         return Scan(tuple(filter(None, seen.values())), exhaustive and not self._off_bus, tuple(warnings))
 
     def _inspect(self, link: Path) -> PciGpu | None:
-        path = Path(os.path.realpath(link))
-        bus_id = normalize_bus_id(link.name) or normalize_bus_id(path.name)
+        bus_id = normalize_bus_id(link.name) or normalize_bus_id(Path(os.path.realpath(link)).name)
         if not bus_id:
             raise _NoBusIdError
-        vendor = int((path / "vendor").read_text(), 16)
-        device_id = _optional_number(path / "device", 16)
-        self._off_bus |= (vendor, device_id) == _WSL_ADAPTER
-        if vendor != _NVIDIA or int((path / "class").read_text(), 16) >> 8 not in _GPU_CLASSES:
+        vendor = int((link / "vendor").read_bytes(), 16)
+        if vendor == _MICROSOFT and _optional_number(link / "device", 16) == _WSL_ADAPTER:
+            self._off_bus = True
+        if vendor != _NVIDIA or int((link / "class").read_bytes(), 16) >> 8 not in _GPU_CLASSES:
             return None
+        path = link.resolve()
         if (path / "physfn").is_symlink():  # a virtual function, kept for a VM
             return None
         root = next((part for part in path.parts if re.fullmatch(r"pci[0-9a-f]{4,8}:[0-9a-f]{2}", part)), None)
-        return PciGpu(
-            bus_id=bus_id, device_id=device_id, numa_node=_optional_number(path / "numa_node"), pcie_root=root
-        )
+        return PciGpu(bus_id=bus_id, numa_node=_optional_number(path / "numa_node"), pcie_root=root)
 
     def _with_driver(self, gpu: PciGpu, entry: str) -> PciGpu:
         driver = None

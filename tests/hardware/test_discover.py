@@ -85,6 +85,7 @@ def test_a_saved_machine_replays_as_it_was_read(bench, agent_command, tmp_path):
     assert len(real["gpus"]) == 8
     assert replayed["gpus"] == real["gpus"]
     assert replayed == real
+    assert agent_command("discover", "--save", "-").stdout == saved.read_text()
 
 
 def test_a_lost_gpu_replays_as_lost(bench, agent_command, tmp_path):

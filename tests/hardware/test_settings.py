@@ -129,6 +129,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
         ("headroom: 1GiB\nheadroom: 2GiB", "line 2: 'headroom' is given twice"),
         ("mode: dra\n---\nmode: auto", "line 3: a second document"),
         ("exclude:\n\t- a", "indent with spaces"),
+        ("unit:\N{NO-BREAK SPACE}1GiB\nmode: dra", "no-break space"),
+        ("```yaml\nmode: dra\n```", "remove the ``` lines"),
         ("headroom:1GiB", "space after each colon"),
         ("exclude: [Café]".encode("latin-1"), "save it as UTF-8"),
         ("a: &a [*a]", "names no anchor"),
@@ -144,6 +146,11 @@ def test_a_mistake_gets_one_line_that_names_the_file_and_the_cause(load, content
         load(content)
     text = str(caught.value)
     assert (message in text, "settings.yaml" in text, "\n" in text) == (True, True, False), text
+
+
+def test_merges_follow_yaml():
+    text = b"a: &a {x: a, y: a}\nb: &b {x: b, z: b}\nc: {y: c, <<: [*a, *b]}"
+    assert parse_yaml(text, "x") == yaml.safe_load(text)
 
 
 def test_an_endless_file_is_refused():

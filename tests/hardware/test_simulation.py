@@ -22,6 +22,10 @@ def test_values_that_yaml_would_take_for_numbers_stay_as_typed(simulate):
     assert (reading.gpus[0].pci_bus_id, reading.gpus[0].compute_capability) == ("0000:01:00.0", (10, 0))
 
 
+def test_a_name_pasted_from_a_web_page(simulate):
+    assert simulate(ONE.replace("A A", "A\N{NO-BREAK SPACE}A") % "").gpus[0].name == "NVIDIA A10"
+
+
 def test_the_file_is_read_again_at_each_poll(simulate):
     assert simulate(ONE % "processes: ").gpus[0].processes == ()
     assert simulate(ONE % "processes: unknown").gpus[0].processes is None
@@ -30,6 +34,12 @@ def test_the_file_is_read_again_at_each_poll(simulate):
     with pytest.raises(ReadingError, match="describes no machine"):
         simulate("")  # as while an editor saves it
     assert simulate("gpus: []").gpus == ()
+
+
+def test_a_lost_gpu_has_its_size_but_no_known_use(simulate):
+    (found,) = simulate(ONE % "fault: lost, utilization: 5").gpus
+    assert (found.fault_kind, found.total_bytes) == ("lost", 24 * GIB)
+    assert (found.used_bytes, found.free_bytes, found.processes, found.utilization_ratio) == (None,) * 4
 
 
 def test_xids_are_raised_once_and_removing_them_is_a_reset(simulate):
@@ -130,7 +140,8 @@ ENTITIES = '<!DOCTYPE x [<!ENTITY a "aaaa"><!ENTITY b "&a;&a;">]><nvidia_smi_log
         pytest.param("$ nvidia-smi -q -x\n" + CAPTURE, "line 1", id="prompt"),
         pytest.param(CAPTURE.replace("23034", "23,034"), "not a whole number of MiB", id="comma"),
         pytest.param("<a>" * 100_000, "nested 16 deep", id="depth"),
-        pytest.param("<a>" + " " * 16 * MIB, "larger than 16 MiB", id="xml size"),
+        pytest.param("<a>" + " " * 4 * MIB, "larger than 4 MiB", id="xml size"),
+        pytest.param("<a>" + "<a/>" * 100_000, "100,000 elements", id="elements"),
         pytest.param("#" * (MIB + 1), "larger than 1 MiB", id="yaml size"),
         pytest.param(b"\x7fELF\x02\x01\x00\xff", "is not text", id="binary"),
     ],
