@@ -28,9 +28,8 @@ class _Commands(click.Group):
             with naming_the_extra("This command"):
                 return super().invoke(ctx)
         except VramBudgetError as error:
-            failure = click.ClickException(" ".join(str(error).splitlines()))
-            failure.exit_code = 2 if isinstance(error, InputError) else 1
-            raise failure from None
+            click.echo(f"Error: {' '.join(str(error).splitlines())}", err=True)
+            ctx.exit(2 if isinstance(error, InputError) else 1)
 
 
 class _Warnings(logging.Handler):

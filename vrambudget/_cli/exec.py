@@ -17,7 +17,8 @@ from .options import budget_option, workers_option
 @click.argument("program", nargs=-1, required=True, metavar="-- COMMAND...")
 def command(budget: str | None, workers: int | None, program: tuple[str, ...]) -> None:
     """Start a program with the budget in the settings of PyTorch, JAX and vLLM."""
-    found, words, added = current_budget(budget), list(program), {}
+    found, words = current_budget(budget), list(program)
+    added: dict[str, str] = {}
     if found.devices:
         usable = _frameworks.allowances(found, declared_workers(workers) or 1)
         gpus = _nvml.all_gpus()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .._planner import CPU, Plan
 from .._sizes import GIB, KIB, MIB, format_size
-from .facts import format_seconds, running_nodes
+from .facts import running_nodes
 
 WIDTH, LEFT, RIGHT, TOP, BOTTOM = 900, 80, 870, 16, 236
 
@@ -41,7 +41,9 @@ class Stretch(NamedTuple):
 def latency_chart(curve: Sequence[Plan]) -> Chart:
     budgets = [plan.budget_bytes for plan in curve]
     x = _size_axis(min(budgets) if len(curve) > 1 else 0, max(budgets), LEFT, RIGHT)
-    y = _axis(0, max(plan.latency_seconds for plan in curve), 1e-3, format_seconds, BOTTOM, TOP)
+    y = _axis(
+        0, max(plan.latency_seconds for plan in curve), 1e-3, lambda seconds: f"{seconds * 1000:,.10g} ms", BOTTOM, TOP
+    )
     return Chart(x, y, " ".join(f"{x.at(plan.budget_bytes)},{y.at(plan.latency_seconds)}" for plan in curve))
 
 

@@ -10,6 +10,7 @@ from .._sizes import MIB, format_size
 
 # A smaller request is worth suggesting up to this slowdown.
 TOLERABLE_SLOWDOWN = 2.0
+TENSORS_SHOWN = 8
 
 
 class Moved(NamedTuple):

@@ -40,7 +40,7 @@ def show_plan(plan: Plan, workers: int) -> None:
                 format_size(t.size_bytes),
                 "GPU" if t.on_gpu else "CPU",
             ]
-            for t in plan.largest_tensors[:8]
+            for t in plan.largest_tensors[: facts.TENSORS_SHOWN]
         ),
     )
     _table(

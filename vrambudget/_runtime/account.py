@@ -11,7 +11,7 @@ from typing import Any
 
 from .._errors import WorkerError
 from .._grant import Device
-from .._providers.catalog import Choice, Provider
+from .._providers.catalog import WEBGPU, Choice, Provider
 from .._providers.target import Target, find_target
 from .._shares import WorkerPart, declared_workers, device_key, is_shared, part_on
 
@@ -26,11 +26,13 @@ class Account:
         self._first_free_bytes: int | None = None
         self._models: dict[object, tuple[Provider, int]] = {}
         self._overheads: dict[Provider, int] = {}
+        self._stranded_bytes = 0  # WebGPU frees a dropped session's weights only when its last session goes.
 
     def held_bytes(self, provider: Provider | None = None, overhead_bytes: int = 0) -> int:
         """What is taken, less as much of `provider`'s overhead as a new plan will count again."""
         paid = min(self._overheads.get(provider, 0), overhead_bytes) if provider else 0
-        return sum(size for _, size in list(self._models.values())) + sum(self._overheads.values()) - paid
+        models_bytes = sum(size for _, size in list(self._models.values()))
+        return models_bytes + self._stranded_bytes + sum(self._overheads.values()) - paid
 
     def part_bytes(self, device: Device, workers: int | None, *, is_free: bool, wait: bool = True) -> int:
         """Take this process's part of the device's budget, and return its size."""
@@ -65,7 +67,12 @@ class Account:
                 self._part = None
 
     def _remove_model(self, token: object) -> None:
+        provider, size_bytes = self._models[token]
+        if provider == WEBGPU:
+            self._stranded_bytes += size_bytes
         del self._models[token]
+        if all(other != WEBGPU for other, _ in list(self._models.values())):
+            self._stranded_bytes = 0
         # The collector may call this anywhere. Whoever has the lock settles on leaving.
         if _process.lock.acquire(blocking=False):
             try:
@@ -77,6 +84,7 @@ class Account:
 class _Process:
     def __init__(self, *, forked_from_gpu: bool = False) -> None:
         self.lock = threading.Lock()
+        self.webgpu_lock = threading.RLock()
         self.accounts: dict[str, Account] = {}
         self.sessions: weakref.WeakSet[Any] = weakref.WeakSet()
         self.forked_from_gpu = forked_from_gpu
@@ -89,7 +97,7 @@ _process = _Process()
 @contextlib.contextmanager
 def booking() -> Iterator[None]:
     """Let one thread at a time plan and load, so that two never count on the same room."""
-    with _process.lock:
+    with _process.lock, _process.webgpu_lock:
         if any(account.held_bytes() for account in _process.accounts.values()):
             gc.collect()  # A dropped session in a reference cycle still holds its memory.
             _settle()
@@ -97,6 +105,11 @@ def booking() -> Iterator[None]:
             yield
         finally:
             _settle()
+
+
+def exclusive(provider: Provider | None) -> contextlib.AbstractContextManager[object]:
+    """Hold this to use a session. All of WebGPU's share one device, and two threads on it crash the process."""
+    return _process.webgpu_lock if provider == WEBGPU else contextlib.nullcontext()
 
 
 def account_of(device: Device) -> Account:

@@ -14,7 +14,7 @@ def shape_of(value: Any) -> tuple[int, ...]:
     """Of an array, a nested list or an `OrtValue`."""
     if hasattr(value, "is_tensor"):
         return tuple(value.shape()) if value.is_tensor() else ()
-    return np.shape(value)
+    return tuple(np.shape(value))
 
 
 def exceeds(shape: Sequence[int], planned: tuple[int, ...] | None) -> bool:

@@ -10,7 +10,7 @@ from .. import _planner
 from .._grant import Device
 from .._log import progress, warn
 from .._planner import Plan, UnknownShapeError
-from .._providers.catalog import UnavailableError, first_line
+from .._providers.catalog import Provider, UnavailableError, first_line
 from .._providers.target import OutOfMemoryError, is_out_of_memory
 from .._sizes import MIB, format_size
 from . import notices
@@ -23,6 +23,7 @@ from .request import Request
 _RETREATS = (7 / 8, 3 / 4, 1 / 2, 1 / 2, 1 / 2)
 # The cap is this far above the estimate, where there is room: smaller inputs can fragment the arena.
 _SPARE_SHARE, _LEAST_SPARE_BYTES = 1 / 4, 8 * MIB
+_FULL = "it ran out of memory with every plan: look for another process that has filled the GPU"
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Demands:
 class Loaded(NamedTuple):
     session: Any
     plan: Plan | None
-    on_gpu: bool
+    provider: Provider | None  # None on the CPU.
 
 
 def label_of(request: Request) -> str:
@@ -58,15 +59,15 @@ class Fitting:
         """Return a session that has run at its largest shape inside the room, or raise UnavailableError."""
         if plan := self._given_plan():
             return self._load_planned(plan)
+        provider = self.live.target.provider
         try:
-            # The kernel table says whether anything fits, so that no context is made for nothing.
-            outline = self.request.plan(0, self.live.target.provider, self.device)
+            may_fit = self.request.may_use_gpu(self.live.room_bytes, provider, self.device)
         except UnknownShapeError as error:
             if self.request.gives_sizes:
                 raise
             return self._load_unplanned(error)
-        if self.live.room_bytes < outline.smallest_useful_bytes:
-            raise self._nothing_fits(outline.smallest_useful_bytes)
+        if not may_fit:
+            raise self._nothing_fits(self.request.plan(0, provider, self.device).smallest_useful_bytes)
         return self._load_planned(self._plan(self.live.room_bytes))
 
     def _given_plan(self) -> Plan | None:
@@ -94,33 +95,33 @@ class Fitting:
         live, label = self.live, label_of(self.request)
         retreats = iter(_RETREATS)
         spare_bytes = max(_LEAST_SPARE_BYTES, int(plan.memory.activation_bytes * _SPARE_SHARE))
-        limit_bytes = 0
+        limit_bytes, others_bytes = 0, self._others_bytes()
         while True:
             if not plan.uses_gpu:
-                raise self._nothing_fits(plan.smallest_useful_bytes)
-            remedy = self._request_for(plan.whole_model_bytes)
+                raise UnavailableError(_FULL) if limit_bytes else self._nothing_fits(plan.smallest_useful_bytes)
+            remedy = notices.request_for(plan.whole_model_bytes, self.request.worker_count, others_bytes)
             notices.check_slowdown(plan, label, self.demands.max_slowdown, f"request {remedy}")
             needed_bytes = plan.gpu_peak_bytes - plan.overhead_bytes
             wanted_bytes = needed_bytes + spare_bytes if live.target.is_capped else needed_bytes
             limit_bytes = min(live.arena_room_bytes, max(limit_bytes, wanted_bytes))
             try:
-                session = self._open(plan, limit_bytes)
+                session = self._open(plan, limit_bytes, limit_bytes)
                 break
             except OutOfMemoryError as error:
-                cause = str(error)
+                progress(f"Out of GPU memory: {error}")
             gc.collect()  # The failed session must be gone before the next is loaded.
+            live = live._replace(room_bytes=max(0, self.live.room_bytes + others_bytes - self._others_bytes()))
             if live.target.is_capped and limit_bytes < live.arena_room_bytes:
                 spare_bytes *= 8
             elif retreat := next(retreats, None):
-                smaller = live.overhead_bytes + int(needed_bytes * retreat)
+                smaller = min(live.room_bytes, live.overhead_bytes + int(needed_bytes * retreat))
                 warn(f"{label} ran out of GPU memory in its warm-up, so it is planned again for {format_size(smaller)}")
                 plan = self._plan(smaller)
             else:
-                raise UnavailableError(f"it ran out of memory with every plan ({cause}): look for others on the GPU")
-        live.account.add_model(session, live.target.provider, limit_bytes)
+                raise UnavailableError(_FULL)
         if plan.is_split:
             notices.report_split(plan, label, remedy)
-        return Loaded(session, plan, True)
+        return Loaded(session, plan, live.target.provider)
 
     def _load_unplanned(self, unknown: UnknownShapeError) -> Loaded:
         live = self.live
@@ -132,25 +133,25 @@ class Fitting:
                 f"{unknown}. Its weights ({format_size(weight_bytes)}) do not fit, so it needs a plan"
             )
         try:
-            session = self._open(None, live.arena_room_bytes)
+            # What it will use is unknown, so it takes all the room. Free memory is read again for the next model.
+            session = self._open(None, live.arena_room_bytes, weight_bytes if self.is_free else live.arena_room_bytes)
         except OutOfMemoryError:
             raise UnknownShapeError(f"{unknown}. It ran out of GPU memory while loading, so it needs a plan") from None
-        # What it will use is unknown, so it takes all the room. Free memory is read again for the next model.
-        live.account.add_model(session, live.target.provider, weight_bytes if self.is_free else live.arena_room_bytes)
         risk = (
             f"under a cap of {format_size(live.arena_room_bytes)}, and a large input can fail"
             if live.target.is_capped
             else f"on {live.target.provider.name}, which has no cap, and a large input can pass the budget"
         )
         warn(f"{label_of(self.request)} has sizes that are not known, so it runs whole {risk}: give shapes= to plan it")
-        return Loaded(session, None, True)
+        return Loaded(session, None, live.target.provider)
 
-    def _open(self, plan: Plan | None, limit_bytes: int) -> Any:
+    def _open(self, plan: Plan | None, limit_bytes: int, charged_bytes: int) -> Any:
         progress("Loading the model")
         prepared = _planner.prepare(self.request.model, plan)
         target = dataclasses.replace(self.live.target, options=prepared.provider_options | self.live.target.options)
         options = gpu_options(self.demands.sess_options, prepared.config)
         session = self.live._replace(target=target).open(prepared.model, options, limit_bytes, **self.demands.keywords)
+        self.live.account.add_model(session, target.provider, charged_bytes)
         if plan is not None:
             if strays := _planner.misplaced(plan, session):
                 raise UnavailableError(
@@ -175,12 +176,11 @@ class Fitting:
             )
 
     def _nothing_fits(self, useful_bytes: int) -> UnavailableError:
-        live = self.live
+        room, overhead = format_size(self.live.room_bytes), format_size(self.live.overhead_bytes)
+        useful = notices.request_for(useful_bytes, self.request.worker_count, self._others_bytes())
         return UnavailableError(
-            f"nothing fits in {format_size(live.room_bytes)} after its overhead of {format_size(live.overhead_bytes)}: "
-            f"the smallest useful request is {self._request_for(useful_bytes)}"
+            f"nothing fits in {room}, of which its overhead takes {overhead}: the smallest useful request is {useful}"
         )
 
-    def _request_for(self, size_bytes: int) -> str:
-        others_bytes = self.live.account.held_bytes(self.live.target.provider, self.live.overhead_bytes)
-        return notices.request_for(size_bytes, self.request.worker_count, others_bytes)
+    def _others_bytes(self) -> int:
+        return self.live.account.held_bytes(self.live.target.provider, self.live.overhead_bytes)

@@ -93,7 +93,7 @@ def _load_on_cpu(request: Request, demands: Demands, budget: Budget, cause: str)
         warn(f"{label} runs on the CPU, though the GPU budget is {format_size(budget.bytes)} ({cause})")
     elif budget.source in ("grant", "free"):
         warn(f"{label} runs on the CPU ({cause})")
-    return Loaded(session, plan, False)
+    return Loaded(session, plan, None)
 
 
 def _why_no_budget(budget: Budget) -> str:

@@ -61,8 +61,7 @@ def plan_request(request: Request, provider_name: str, *, sweep: bool = False) -
     device = largest_device(budget)
     part_bytes = device.bytes // request.worker_count
     with live_provider(request, provider, budget) as live:
-        # The kernel table says whether anything fits, so that no context is made for nothing.
-        if live and part_bytes >= request.plan(0, provider, device).smallest_useful_bytes:
+        if live and request.may_use_gpu(part_bytes, provider, device):
             with contextlib.suppress(UnavailableError, OutOfMemoryError):
                 return _plans(request, part_bytes, provider, device, live.open_session, sweep)
         return _plans(request, part_bytes, provider, device, None, sweep)

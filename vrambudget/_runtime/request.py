@@ -69,6 +69,11 @@ class Request:
         cache_dir = _planner.default_cache_dir()
         return _planner.make_plan(self.model, budget_bytes, open_session=open_session, cache_dir=cache_dir, **keywords)
 
+    def may_use_gpu(self, budget_bytes: int, provider: Provider, device: Device) -> bool:
+        """Whether anything fits, by the kernel table: asking the provider would create a context for nothing."""
+        useful_bytes = self.plan(0, provider, device).smallest_useful_bytes
+        return budget_bytes >= useful_bytes or self.plan(budget_bytes, provider, device).uses_gpu
+
     def sweep(self, provider: Provider, device: Device | None, open_session: OpenSession | None) -> tuple[Plan, ...]:
         return _planner.sweep(self.model, open_session=open_session, **self._keywords(provider, device))
 

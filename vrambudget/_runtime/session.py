@@ -14,9 +14,9 @@ import onnxruntime as ort
 from .._errors import BudgetError, InputError, InputTooLargeError, WorkerError
 from .._log import warn, warn_once
 from .._planner import Plan
-from .._providers.catalog import Choice, Providers, first_line, parse_choices
+from .._providers.catalog import WEBGPU, Choice, Providers, first_line, parse_choices
 from .._providers.target import is_out_of_memory
-from .account import FORK_REMEDY
+from .account import FORK_REMEDY, exclusive
 from .binding import CheckedBinding
 from .feeds import PlannedShapes, check_feeds, covering
 from .fitting import Demands, Loaded
@@ -43,6 +43,9 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         max_slowdown: Raise `BudgetError` where a split is expected to be more than this many times slower.
         replan: Plan and load again for an input larger than planned, in place of raising `InputTooLargeError`.
     """
+
+    _loaded: Loaded | None
+    _shapes: PlannedShapes
 
     def __init__(
         self,
@@ -91,6 +94,10 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
             self._turns.put(None)
         self._adopt(load(self._request, self._demands, self._choices))
 
+    def __del__(self) -> None:
+        if "_loaded" in vars(self):
+            self._unload()
+
     def __getattr__(self, name: str) -> Any:
         # The inherited getters read the real session's attributes through this.
         if name == "_loaded":
@@ -101,7 +108,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     def plan(self) -> Plan | None:
         """What runs where. None for a model with sizes that were not given, which runs whole."""
         loaded = self._current()
-        if loaded.plan is None and not loaded.on_gpu:
+        if loaded.plan is None and loaded.provider is None:
             self._loaded = loaded = loaded._replace(plan=cpu_plan(self._request))
         return loaded.plan
 
@@ -132,7 +139,8 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         )
 
     def io_binding(self) -> Any:
-        return CheckedBinding(self._current().session, self._shapes)
+        loaded = self._current()
+        return CheckedBinding(loaded.session, self._shapes, exclusive(loaded.provider))
 
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
         self._call("run_with_iobinding", {}, iobinding, run_options)
@@ -145,16 +153,23 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         user_data: Any,
         run_options: Any = None,
     ) -> None:
-        """As ONNX Runtime's, but it returns only once the run has had its turn to start."""
+        """As ONNX Runtime's, but it returns once the run has had its turn to start (on WebGPU, to end)."""
+
+        finished = threading.Event()
 
         def finish(results: Any, data: Any, error: str) -> None:
             self._turns.put(None)
+            finished.set()
             callback(results, data, error)
 
         self._take_turn()
         try:
             check_feeds(input_feed, self._shapes)
-            self._current().session.run_async(output_names, input_feed, finish, user_data, run_options)
+            session, _, provider = self._current()
+            with exclusive(provider):
+                session.run_async(output_names, input_feed, finish, user_data, run_options)
+                if provider == WEBGPU:
+                    finished.wait()
         except BaseException:
             self._turns.put(None)
             raise
@@ -180,10 +195,12 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         self._take_turn()
         try:
             check_feeds(feeds, self._shapes)
+            session, _, provider = self._current()
             try:
-                return getattr(self._current().session, method)(*arguments)
+                with exclusive(provider):
+                    return getattr(session, method)(*arguments)
             except Exception as error:  # ONNX Runtime's errors share no other base.
-                if not (self._current().on_gpu and is_out_of_memory(error)):
+                if not (provider and is_out_of_memory(error)):
                     raise
                 cause = first_line(error)
             remedy = "give sample_inputs= like this input" if self._shapes else "give shapes= to have it planned"
@@ -216,7 +233,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
 
     def _reload(self, request: Request, demands: Demands, choices: list[Choice]) -> None:
         """There is no room for two, so the old session goes first. If the new one fails, the old is loaded again."""
-        self._loaded: Loaded | None = None
+        self._unload()
         try:
             self._adopt(load(request, demands, choices))
         except Exception:
@@ -224,9 +241,13 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
             raise
         self._request, self._demands, self._choices = request, demands, choices
 
+    def _unload(self) -> None:
+        with exclusive(self._loaded and self._loaded.provider):
+            self._loaded = None
+
     def _adopt(self, loaded: Loaded) -> None:
         plan = loaded.plan or self._demands.plan
-        self._shapes: PlannedShapes = plan.input_shapes if plan else {}
+        self._shapes = plan.input_shapes if plan else {}
         self._loaded = loaded
 
     def _current(self) -> Loaded:
