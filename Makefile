@@ -17,6 +17,7 @@ soak: .venv/.dev tools
 
 bench: .venv/.dev tools
 	$(BIN)/python -m benchmarks.agent
+	$(BIN)/python -m benchmarks.scrape
 	$(BIN)/python -m benchmarks.scheduling
 	$(BIN)/python -m benchmarks.fleet
 	$(BIN)/python -m benchmarks.runtime

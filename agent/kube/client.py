@@ -59,16 +59,18 @@ class Api:
             return str(self._open("GET", path, None, {}, READ_TIMEOUT_SECONDS).data.decode(errors="replace"))
 
     def watch(self, path: str, query: Mapping[str, str], seconds: int) -> Iterator[Json]:
-        """Yield watch events until the server ends the stream, after about `seconds`."""
+        """Open a watch, and return its events, which the server ends after about `seconds`."""
         query = {**query, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
         with self._translating_errors():
-            response = self._open("GET", path, None, query, seconds + READ_TIMEOUT_SECONDS)
-            with contextlib.closing(response):
-                for line in response:
-                    event = json.loads(line)
-                    if event["type"] == "ERROR":
-                        raise ApiError(event["object"].get("message", ""), event["object"].get("code"))
-                    yield event
+            return self._events(self._open("GET", path, None, query, seconds + READ_TIMEOUT_SECONDS))
+
+    def _events(self, response: Any) -> Iterator[Json]:
+        with self._translating_errors(), contextlib.closing(response):
+            for line in response:
+                event = json.loads(line)
+                if event["type"] == "ERROR":
+                    raise ApiError(event["object"].get("message", ""), event["object"].get("code"))
+                yield event
 
     def _open(self, method: str, path: str, body: Json | None, query: Mapping[str, str], seconds: float) -> Any:
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"

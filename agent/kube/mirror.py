@@ -14,6 +14,7 @@ from .worker import Worker
 T = TypeVar("T")
 
 WATCH_SECONDS = (300, 600)
+LASTING_SECONDS = 20
 
 
 def _version(item: Json) -> int:
@@ -80,18 +81,19 @@ class Mirror(Generic[T]):
         with self._lock:
             self._versions = {uid: _version(item) for uid, item in found.items()}
             self.items = {uid: self._keep(item) for uid, item in found.items()}
-        self.worker.succeeded()
         self._changed()
         return str(reply["metadata"]["resourceVersion"])
 
     def _follow(self) -> None:
         """Watch once. Returning ends the backoff, so only a watch that lasted may return."""
-        started = time.monotonic()
         version, self._resume_from = self._resume_from or self._list(), None
-        lasted = False
+        events = self._api.watch(
+            self._path, {**self._query, "resourceVersion": version}, random.randint(*WATCH_SECONDS)
+        )
+        self.worker.succeeded()
+        started = time.monotonic()
         try:
-            query = {**self._query, "resourceVersion": version}
-            for event in self._api.watch(self._path, query, random.randint(*WATCH_SECONDS)):
+            for event in events:
                 if self.worker.stopped:
                     return
                 item = event["object"]
@@ -100,14 +102,12 @@ class Mirror(Generic[T]):
                     self.remove(item["metadata"]["uid"])
                 elif event["type"] != "BOOKMARK":
                     self.put(item)
-            lasted = time.monotonic() - started > 1
-            self._resume_from = version
         except ApiError:
-            if time.monotonic() - started < 60:
+            if time.monotonic() - started < LASTING_SECONDS:
                 raise
-            lasted = True
             time.sleep(random.uniform(0, 2))  # a server that restarts drops every node's watch at once
-        if not lasted:
-            self._resume_from = None
-            raise ApiError("the API server ended a watch at once")
+        else:
+            if time.monotonic() - started < LASTING_SECONDS:
+                raise ApiError("the API server ended a watch early", 410)
+            self._resume_from = version
         self.worker.wake()

@@ -10,6 +10,8 @@ from ..notices import Notices
 
 MAX_BACKOFF_SECONDS = 30
 MAX_RETRY_AFTER_SECONDS = 300
+# A conflict or an expired watch is worth a line only if it keeps coming.
+ROUTINE_STATUSES, ROUTINE_TRIES = (409, 410), 3
 _backoff = tenacity.wait_random_exponential(multiplier=0.5, max=MAX_BACKOFF_SECONDS) + tenacity.wait_fixed(0.2)
 
 
@@ -30,6 +32,7 @@ class Worker:
         self._wanted = threading.Event()
         self._stopped = threading.Event()
         self._topic = ""
+        self._failures = 0
         self.error: ApiError | None = None
         self.thread = threading.Thread(target=self._run, name=job, daemon=True)
 
@@ -49,7 +52,7 @@ class Worker:
 
     def succeeded(self) -> None:
         """End the current failure. An action that runs for long calls this as soon as it works."""
-        self.error = None
+        self.error, self._failures = None, 0
         if self._topic:
             what = "The API server answers again" if self._topic == "api" else f"Able to {self._job} again"
             self._notices.clear(self._topic, what)
@@ -73,6 +76,9 @@ class Worker:
             self._action()
         except ApiError as error:
             self.error = error
+            self._failures += 1
+            if error.status in ROUTINE_STATUSES and self._failures < ROUTINE_TRIES:
+                raise
             # An outage hits every worker, and is worth one line in all.
             self._topic = "api" if error.outage else self._job
             self._notices.report_first(self._topic, f"Cannot {self._job}, and will keep trying: {error}")

@@ -1,0 +1,108 @@
+"""How tightly and how quickly pods are placed, on simulated GPUs.
+
+python -m benchmarks.scheduling
+"""
+
+import itertools
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness.controlplane import ControlPlane
+from harness.rig import Rig
+from harness.workloads import deploy
+from vrambudget._sizes import GIB, MIB
+from vrambudget_agent.allocator import Allocator
+from vrambudget_agent.errors import RefusedError
+from vrambudget_agent.ledger import Ledger
+from vrambudget_agent.model import Gpu, Reading
+from vrambudget_agent.settings import Settings
+from vrambudget_agent.stats import Stats
+from vrambudget_agent.units import resource_name
+
+from .table import Table
+
+GPUS, SEEDS, INTERVAL_SECONDS = 8, 200, 5
+TOTAL_BYTES, RESERVED_BYTES = 81559 * MIB, 480 * MIB  # an H100 80GB
+USABLE_BYTES = TOTAL_BYTES - RESERVED_BYTES - 256 * MIB
+
+
+def pod_sizes(seed: int) -> Iterator[int]:
+    chance = random.Random(seed)
+    while True:
+        yield chance.randint(1, 40)
+
+
+def granted_by_the_allocator(seed: int) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        settings, ledger = Settings(), Ledger(Path(folder), Stats())
+        allocator = Allocator(settings, ledger, Stats(), clock=lambda: 0)
+        allocator.open_ledger()
+        allocator.configure(settings, "device-plugin", paused=False)
+        memory = {"total_bytes": TOTAL_BYTES, "reserved_bytes": RESERVED_BYTES, "used_bytes": 0}
+        gpus = tuple(Gpu(uuid=f"GPU-{number}", processes=(), **memory) for number in range(GPUS))
+        allocator.observe(Reading(gpus=gpus, monotonic_seconds=0, timestamp_seconds=0), {}, ())
+        ids, sizes = map(str, itertools.count()), pod_sizes(seed)
+        try:
+            while True:
+                allocator.grant_ids(resource_name(GIB), frozenset(itertools.islice(ids, next(sizes))))
+        except RefusedError:
+            return sum(grant.size_bytes for grant in allocator.grants())
+        finally:
+            ledger.close()
+
+
+def granted_in_slices(seed: int, slices: int) -> int:
+    """Each pod takes one equal slice of a GPU, and must wait if its slice would be too small."""
+    sizes = (size * GIB for size in itertools.islice(pod_sizes(seed), GPUS * slices))
+    return sum(itertools.takewhile(lambda size: size <= (TOTAL_BYTES - RESERVED_BYTES) // slices, sizes))
+
+
+def packing(table: Table) -> None:
+    def share(totals: list[int]) -> float:
+        return statistics.mean(totals) / (GPUS * USABLE_BYTES)
+
+    ours = share([granted_by_the_allocator(seed) for seed in range(SEEDS)])
+    sliced = {count: share([granted_in_slices(seed, count) for seed in range(SEEDS)]) for count in range(1, 9)}
+    best = max(range(2, 9), key=sliced.__getitem__)
+    baseline = f"whole GPUs {sliced[1]:.1%}; {best} equal slices {sliced[best]:.1%}"
+    table.row("Granted when a pod first waits", f"{ours:.1%}", baseline, "at least 93%", ours >= 0.93)
+
+
+def reaction(table: Table) -> None:
+    with (
+        ControlPlane() as cluster,
+        tempfile.TemporaryDirectory(prefix="vb") as root,
+        Rig(Path(root), [79] * GPUS, cluster, interval_seconds=INTERVAL_SECONDS) as rig,
+    ):
+        rig.await_allocatable(79)
+        started = time.monotonic()
+        deploy(cluster, "fill", 26, replicas=24)
+        rig.kubelet.wait(lambda: sum(pod.phase == "Running" for pod in rig.kubelet.pods()) == 24)
+        seconds, failed = time.monotonic() - started, len(rig.kubelet.rejected)
+        met = seconds <= 5 and not failed
+        table.row("24 pods fill 8 GPUs", f"{seconds:.1f} s, {failed} failed", "", "within 5 s, none failed", met)
+
+        rig.await_reading()  # so that the next one is a whole interval away
+        started = time.monotonic()
+        for number in range(GPUS):
+            rig.use(None, GIB, on=number)
+        rig.await_allocatable(24 * 26)
+        seconds, limit = time.monotonic() - started, INTERVAL_SECONDS + 1
+        baseline = f"a reading every {INTERVAL_SECONDS} s, at worst"
+        table.row("The scheduler sees foreign use", f"{seconds:.1f} s", baseline, f"within {limit} s", seconds <= limit)
+
+
+def main() -> int:
+    table = Table("Scheduling on 8 simulated 80 GiB GPUs")
+    packing(table)
+    reaction(table)
+    return int(table.missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

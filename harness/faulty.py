@@ -1,0 +1,60 @@
+"""The agent, with a disk that fails on request: `python faulty.py SWITCH run`.
+
+While the file SWITCH holds ENOSPC or EROFS, each write of a grant file fails with that error. If it holds one of
+STEPS, the agent is killed at that step of its next grant.
+"""
+
+import errno
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+STEPS = ("before the write", "before the sync", "before the rename", "before the directory's sync", "before the reply")
+
+
+def _install(switch: Path) -> None:
+    from vrambudget_agent import ledger
+
+    granting = False
+
+    def reach(step: str) -> None:
+        if granting and switch.read_text() == step:
+            switch.write_text("")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def fail_on(*names: str) -> None:
+        if (name := switch.read_text()) in names:
+            raise OSError(getattr(errno, name), os.strerror(getattr(errno, name)))
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in ("open", "os.remove", "os.rename") and "/grants/" in str(arguments[0]):
+            fail_on("EROFS")
+            reach(STEPS[2] if event == "os.rename" else STEPS[0])
+
+    def fsync(descriptor: int, real: Callable[[int], None] = os.fsync) -> None:
+        fail_on("ENOSPC")
+        reach(STEPS[3] if Path(f"/proc/self/fd/{descriptor}").is_dir() else STEPS[1])
+        real(descriptor)
+
+    def add(self: Any, grant: Any, real: Callable[[Any, Any], None] = ledger.Ledger.add) -> None:
+        nonlocal granting
+        granting = True
+        try:
+            real(self, grant)
+            reach(STEPS[4])
+        finally:
+            granting = False
+
+    sys.addaudithook(audit)
+    setattr(os, "fsync", fsync)  # noqa: B010
+    setattr(ledger.Ledger, "add", add)  # noqa: B010
+
+
+if __name__ == "__main__":
+    from vrambudget_agent.cli import main
+
+    _install(Path(sys.argv.pop(1)))
+    main()
