@@ -1,4 +1,4 @@
-"""The one door to CUDA, for what NVML left unanswered. It never creates a context."""
+"""Reading GPUs through CUDA, for what NVML left unanswered. It never creates a context."""
 
 import uuid
 from typing import Any

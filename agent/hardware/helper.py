@@ -14,8 +14,8 @@ from . import libraries
 from .nvml import Nvml
 from .report import Device, Report, Request
 
-# NVML lists GPUs when it starts, and sees one come back only after it starts again.
-_REOPEN_SECONDS = 60
+# The wait before NVML is started again while a GPU is missing. It doubles, since a start can take seconds.
+_FIRST_REOPEN_SECONDS, _LAST_REOPEN_SECONDS = 30, 960
 
 
 class Reader:
@@ -24,15 +24,18 @@ class Reader:
         self.nvml = Nvml(driver_root)
         self._bus_ids: list[str] | None = None
         self._ever_listed: set[str | None] = set()
-        self._opened_seconds = time.monotonic()
+        self._since_seconds, self._patience_seconds = time.monotonic(), _FIRST_REOPEN_SECONDS
         self._cuda: Report = {}
 
     def read(self, request: Request) -> Report:
+        bus_ids = request["bus_ids"]
         report = self.nvml.read()
-        bus_ids, devices = request["bus_ids"], report["devices"]
+        if self._should_reopen(report, bus_ids):
+            self.nvml.close()
+            report = self.nvml.read() | {"xids": report.get("xids", {})}
+        devices = report["devices"]
         listed = {device.get("pci_bus_id") for device in devices}
         self._ever_listed |= listed
-        unlisted = [bus_id for bus_id in bus_ids if bus_id not in listed]
         in_trouble = "unnamed_fault" in report or any("fault" in device for device in devices)
 
         # A GPU that NVML has lost is no reason to wake CUDA, which could only hang on it.
@@ -43,15 +46,23 @@ class Reader:
         )
         if request["try_cuda"] or (unanswered and (self._cuda.get("devices") or not in_trouble)):
             self._add_cuda(report, bus_ids)
-        for bus_id in unlisted:
-            _add_from_kernel(report, bus_id, Path(request["procfs"]))
-
-        overdue = time.monotonic() - self._opened_seconds > _REOPEN_SECONDS
-        if self._bus_ids not in (None, bus_ids) or (overdue and (unlisted or in_trouble)):
-            self.nvml.close()
-            self._opened_seconds = time.monotonic()
-        self._bus_ids = bus_ids
+        for bus_id in bus_ids:
+            if bus_id not in listed:
+                _add_from_kernel(report, bus_id, Path(request["procfs"]))
         return report
+
+    def _should_reopen(self, report: Report, bus_ids: list[str]) -> bool:
+        """NVML lists GPUs when it starts, and may see one arrive or come back only after it starts again."""
+        changed, self._bus_ids = self._bus_ids not in (None, bus_ids), bus_ids
+        now = time.monotonic()
+        whole = not report.get("partial") and {device.get("pci_bus_id") for device in report["devices"]} >= {*bus_ids}
+        if changed or whole:
+            self._since_seconds, self._patience_seconds = now, _FIRST_REOPEN_SECONDS
+            return changed
+        if now - self._since_seconds < self._patience_seconds:
+            return False
+        self._since_seconds, self._patience_seconds = now, min(2 * self._patience_seconds, _LAST_REOPEN_SECONDS)
+        return True
 
     def _add_cuda(self, report: Report, bus_ids: list[str]) -> None:
         if not libraries.preload(libraries.CUDA, self._driver_root):

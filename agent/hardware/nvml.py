@@ -1,4 +1,4 @@
-"""The one door to NVML. Only the helper process imports this, since any call may hang."""
+"""Reading GPUs through NVML. Only the helper process imports this, since any call may hang."""
 
 import contextlib
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from vrambudget._busid import normalize_bus_id
 
 from . import libraries
 from .report import Device, Fault, Instance, Memory, Report
+from .xids import XidListener
 
 _Handle = Any
 _DOWN: dict[int, Fault] = {
@@ -29,17 +30,14 @@ _RECOVERY_FAULTS: dict[int, Fault] = {
     7: "reboot-required",
 }
 _MAX_PID = 2**22
-_MAX_EVENTS = 1000  # for one report, so that a storm of Xids cannot make it miss its deadline
 
 
 class Nvml:
     def __init__(self, driver_root: Path | None) -> None:
         self._driver_root = driver_root
         self._versions: Report | None = None  # set while NVML is open
-        self._events: Any = None
         self._identities: dict[str, Device] = {}
-        self._listening: set[str] = set()
-        self._uuids: dict[int, str] = {}  # by handle, since a GPU that fell off the bus cannot be asked
+        self._listener = XidListener()
 
     def read(self) -> Report:
         try:
@@ -49,31 +47,31 @@ class Nvml:
             self.close()
             return {"devices": [], "warnings": [], "nvml_error": error.value}
         report: Report = {**versions, "devices": [], "warnings": []}
+        answering = {}
         for index in range(count):
             device: Device = {"index": index}
             try:
-                self._read_device(pynvml.nvmlDeviceGetHandleByIndex(index), device, report)
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                self._read_device(handle, device, report)
+                answering[device["uuid"]] = handle
             except pynvml.NVMLError as error:
                 _note_failure(device, error.value, str(error), report)
             except UnicodeError:
                 _note_failure(device, pynvml.NVML_ERROR_UNKNOWN, "its UUID is garbled", report)
             if "uuid" in device:
                 report["devices"].append(device)
-        self._drain_events(report)
-        self._listening &= {device["uuid"] for device in report["devices"] if "fault" not in device}
+        report["xids"] = self._listener.collect()
+        for uuid in self._listener.listen(answering):
+            report["warnings"].append(f"{uuid}: the driver does not deliver Xid errors here, so none will be seen")
         return report
 
     def close(self) -> None:
-        if self._events:
-            with contextlib.suppress(pynvml.NVMLError):
-                pynvml.nvmlEventSetFree(self._events)
+        self._listener.close()
         if self._versions is not None:
             with contextlib.suppress(pynvml.NVMLError):
                 pynvml.nvmlShutdown()
-        self._versions = self._events = None
-        self._identities.clear()
-        self._listening.clear()
-        self._uuids.clear()
+        self._versions = None
+        self._identities, self._listener = {}, XidListener()
 
     def _open(self) -> Report:
         libraries.preload(libraries.NVML, self._driver_root)
@@ -83,15 +81,11 @@ class Nvml:
             versions["driver_version"] = pynvml.nvmlSystemGetDriverVersion()
         with contextlib.suppress(pynvml.NVMLError):
             versions["cuda_version"] = cuda_version_text(pynvml.nvmlSystemGetCudaDriverVersion())
-        with contextlib.suppress(pynvml.NVMLError):
-            self._events = pynvml.nvmlEventSetCreate()
         return versions
 
     def _read_device(self, handle: _Handle, device: Device, report: Report) -> None:
         uuid = device["uuid"] = pynvml.nvmlDeviceGetUUID(handle)
         device.update(self._identities.get(uuid) or self._identify(handle, uuid, report))
-        if uuid not in self._listening:
-            self._listen(handle, uuid, report)
         if fault := _pending_fault(handle):
             device["fault"] = fault
         if (_supported(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
@@ -132,29 +126,6 @@ class Nvml:
             self._identities[uuid] = identity
         return identity
 
-    def _listen(self, handle: _Handle, uuid: str, report: Report) -> None:
-        try:
-            if self._events:
-                pynvml.nvmlDeviceRegisterEvents(handle, pynvml.nvmlEventTypeXidCriticalError, self._events)
-                self._listening.add(uuid)
-                self._uuids[_address(handle)] = uuid
-                return
-        except pynvml.NVMLError as error:
-            if error.value in _DOWN:
-                raise
-        report["warnings"].append(f"{uuid}: the driver does not deliver Xid errors here, so none will be seen")
-
-    def _drain_events(self, report: Report) -> None:
-        for _ in range(_MAX_EVENTS if self._events else 0):
-            try:
-                event = pynvml.nvmlEventSetWait_v2(self._events, 0)
-            except pynvml.NVMLError:  # a timeout, once none is left
-                return
-            # An Xid from no known GPU is charged to them all.
-            uuid = self._uuids.get(_address(event.device))
-            for suspect in [uuid] if uuid else self._uuids.values():
-                report.setdefault("xids", {}).setdefault(suspect, []).append(event.eventData)
-
 
 def cuda_version_text(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
@@ -166,10 +137,6 @@ def _note_failure(device: Device, code: int, cause: str, report: Report) -> None
     report["warnings"].append(f"NVML cannot read GPU {device.get('uuid', device['index'])}: {cause}")
     if "uuid" not in device and code != pynvml.NVML_ERROR_NO_PERMISSION:
         report["unnamed_fault"] = device["fault"]
-
-
-def _address(handle: _Handle) -> int:
-    return int.from_bytes(bytes(handle), "little")
 
 
 def _supported(function: Callable[..., Any], *arguments: object) -> Any:

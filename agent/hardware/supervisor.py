@@ -27,7 +27,6 @@ class Helper:
         self._spare_deadlines = 0
         self._answer_owed = False
         self._received = b""
-        self._late_xids: dict[str, list[int]] = {}
 
     def ask(self, bus_ids: list[str], settings: Settings, try_cuda: bool) -> Report:
         seconds = settings.driver_timeout_seconds
@@ -37,9 +36,9 @@ class Helper:
         process = self._process or self._start()
         assert process.stdin
         deadline = time.monotonic() + seconds
-        if self._answer_owed:  # too old to use, but for its Xids
-            self._late_xids = json.loads(self._receive(process, deadline, seconds)).get("xids", {})
-            self._spare_deadlines = 1
+        if self._answer_owed:  # a helper's first, which is too old to use and can hold no Xid
+            self._receive(process, deadline, seconds)
+            deadline = time.monotonic() + seconds
         request: Request = {
             "bus_ids": bus_ids,
             "procfs": str(settings.procfs),
@@ -50,9 +49,6 @@ class Helper:
             process.stdin.write(json.dumps(request).encode() + b"\n")
         self._answer_owed = True
         report: Report = json.loads(self._receive(process, deadline, seconds))
-        while self._late_xids:
-            uuid, xids = self._late_xids.popitem()
-            report.setdefault("xids", {}).setdefault(uuid, []).extend(xids)
         return report
 
     def stop(self, seconds: float) -> None:

@@ -17,13 +17,16 @@ from typing import Any, Self
 
 import yaml
 
+from harness.native import shared_library
 from vrambudget_agent.config_files import parse_yaml, validate
 from vrambudget_agent.hardware.machine import Machine
 
-from .build import CUDA, NVML, library
 from .state import COMPUTE, CRASH, GRAPHICS, HANG, MPS, Failure, add_pci_function, state_text, update_sysfs
 
 __all__ = ["COMPUTE", "CUDA", "GRAPHICS", "MPS", "NVML", "Driver", "add_pci_function", "gpu"]
+
+NVML, CUDA = "libnvidia-ml.so.1", "libcuda.so.1"
+_SOURCES = {NVML: "nvml.c", CUDA: "cuda.c"}
 
 
 def gpu(number: int = 0, **keys: object) -> dict[str, Any]:
@@ -80,7 +83,7 @@ class Driver:
         }
 
     def install(self, name: str) -> None:
-        _replace(self.lib / name, library(name).read_bytes())
+        _replace(self.lib / name, shared_library(Path(__file__).parent / _SOURCES[name], name).read_bytes())
 
     def uuid(self, position: int) -> str:
         return self.machine.gpus[position].identity

@@ -260,6 +260,7 @@ int nvmlEventSetCreate(void **set) {
 
 int nvmlEventSetFree(void *set) {
     ON_SYSTEM;
+    for (int i = 0; i < handle_count; i++) handles[i].listening = 0;
     return 0;
 }
 
@@ -277,6 +278,7 @@ int nvmlEventSetWait_v2(void *set, Event *event, unsigned milliseconds) {
         if (!handle->listening) continue;
         int at = find(handle->uuid), xid = nth_xid(at, handle->xids_seen);
         while (handle->xids_seen && !nth_xid(at, handle->xids_seen - 1)) handle->xids_seen--; /* the list was cut */
+        if (!xid && at >= 0 && injected(__func__, at)) return LOST; /* a lost GPU spoils the whole set */
         if (!xid) continue;
         handle->xids_seen++;
         *event = (Event){handle, 8, xid, -1u, -1u};

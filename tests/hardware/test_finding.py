@@ -153,7 +153,9 @@ def test_a_gpu_that_shares_system_memory_has_no_size_unless_configured(bench, tm
 
 
 def test_an_older_jetpack_has_only_cuda(bench):
-    (found,) = bench(ORIN, libraries=[CUDA]).read().gpus
+    machine = bench(ORIN)
+    machine.fail("nvmlInit", 12)
+    (found,) = machine.read().gpus
     assert (found.compute_capability, found.pci_bus_id, found.discrete, found.total_bytes) == (
         (8, 7),
         None,

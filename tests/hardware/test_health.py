@@ -70,6 +70,18 @@ def test_application_and_contained_xids_are_counted_and_ignored(bench):
     assert kinds(machine.read(ignored_xids="13,31")) == [None, "xid"]
 
 
+@pytest.mark.parametrize("function", ["nvml", "nvmlDeviceRegisterEvents"])
+def test_one_bad_gpu_does_not_hide_anothers_xids(bench, function):
+    machine = bench(gpu(0), gpu(1), gpu(2))
+    if function == "nvml":
+        machine.read()
+    machine.fail(function, 999, on=1)
+    machine.read()
+    machine.raise_xid(0, 13)
+    machine.raise_xid(2, 31)
+    assert [each.xid_counts for each in machine.read().gpus] == [((13, 1),), (), ((31, 1),)]
+
+
 def test_a_serious_xid_waits_for_a_pause_even_across_a_restart(bench):
     machine = bench(gpu(0), gpu(1))
     machine.read()

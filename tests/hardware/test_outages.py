@@ -5,12 +5,14 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from harness.children import wait_for
 from harness.driver import CUDA, NVML, gpu
 from vrambudget_agent.errors import ReadingError, RestartNeededError
+from vrambudget_agent.hardware import helper
 
 SHORT = {"driver_timeout_seconds": 0.2}
 
@@ -54,15 +56,14 @@ def test_a_hung_helper_is_replaced_and_none_pile_up(bench):
     wait_for(lambda: outcomes(machine, 1) == [1], "a reading")
 
 
-def test_a_slow_start_is_waited_for_and_only_the_xids_of_its_late_answer_are_used(bench):
+def test_a_slow_start_is_waited_for_and_its_late_answer_is_not_used(bench):
     machine = bench(gpu(0))
     machine.hang("nvmlDeviceGetUtilization")
     assert outcomes(machine, 2, **SHORT) == [ReadingError] * 2
     wait_for(lambda: "hang" in events(machine), "the helper to reach the driver")
-    machine.set(0, unlisted_used="5MiB", xids=[119])
+    machine.set(0, unlisted_used="5MiB")
     machine.heal()
-    (found,) = machine.read().gpus
-    assert (found.used_bytes, found.xid_counts) == (5 * 2**20, ((119, 1),))
+    assert machine.read().gpus[0].used_bytes == 5 * 2**20
     assert events(machine).count("nvmlInit") == 1
 
 
@@ -174,6 +175,18 @@ def test_nvml_starts_again_when_the_bus_gains_a_gpu(bench):
     machine = bench(gpu(0))
     machine.read()
     machine.gpus.append(gpu(1))
-    machine.write()
-    assert outcomes(machine, 2)[-1] == 2
+    machine.raise_xid(0, 13)
+    assert [each.xid_counts for each in machine.read().gpus] == [((13, 1),), ()]
     assert events(machine) == ["nvmlInit", "nvmlShutdown", "nvmlInit"]
+
+
+def test_nvml_starts_again_ever_more_rarely_while_a_gpu_is_missing(monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(helper, "time", clock)
+    reader, reopened = helper.Reader(None), []
+    reader.nvml = SimpleNamespace(
+        read=lambda: {"devices": [], "unnamed_fault": "lost"}, close=lambda: reopened.append(clock.now)
+    )
+    for clock.now in range(0, 3000, 5):
+        reader.read({"bus_ids": ["0000:01:00.0"], "procfs": "/nonexistent", "try_cuda": False, "seconds": 1})
+    assert reopened == [30, 90, 210, 450, 930, 1890, 2850]

@@ -16,7 +16,7 @@ def node(cluster, short_tmp):
     cluster.create_node("n1")
     driver = Driver(short_tmp, [gpu(0, memory="48GiB"), gpu(1)])
     with Kubelet(short_tmp) as kubelet:
-        settings = {"node_name": "n1", "driver_timeout_seconds": 3, "stale_after_seconds": 2, "settle_seconds": 0}
+        settings = {"node_name": "n1", "driver_timeout_seconds": 60, "stale_after_seconds": 2, "settle_seconds": 0}
         with Agent(short_tmp, kubelet.agent_env | driver.env, kubeconfig=cluster.kubeconfig, **settings) as agent:
             yield agent, driver, kubelet
             driver.heal()
@@ -27,6 +27,9 @@ def test_faults_hangs_and_pauses_stop_grants_keep_labels_and_heal(cluster, node)
 
     def labels():
         return cluster.get(NODE)["metadata"]["labels"]
+
+    def facts():
+        return labels() | {LARGEST: None}
 
     def offers(gib):
         wait_for(lambda: kubelet.allocatable() == gib and labels().get(LARGEST) == str(gib), f"an offer of {gib} GiB")
@@ -39,13 +42,13 @@ def test_faults_hangs_and_pauses_stop_grants_keep_labels_and_heal(cluster, node)
         return [event["message"] for event in events if driver.uuid(0) in event["message"]]
 
     offers(47)
-    first = labels()
+    first = facts()
 
     driver.raise_xid(0, 48)
     offers(23)
     wait_for(lambda: any("Xid 48" in message for message in told("GPUUnhealthy")), "an Event with the cause")
     assert [agent.value("gpu_healthy", uuid=driver.uuid(n)) for n in (0, 1)] == [0, 1]
-    assert labels() == first | {LARGEST: "23"}
+    assert facts() == first
 
     label("paused-for-driver-upgrade")
     wait_for(lambda: not driver.holders(), "the driver to be released")
@@ -56,7 +59,7 @@ def test_faults_hangs_and_pauses_stop_grants_keep_labels_and_heal(cluster, node)
 
     driver.hang()
     offers(0)
-    assert labels() == first | {LARGEST: "0"}
+    assert facts() == first
     assert [agent.get(path)[0] for path in ("/metrics", "/healthz", "/readyz")] == [200, 200, 503]
     driver.heal()
     offers(47)
@@ -64,4 +67,4 @@ def test_faults_hangs_and_pauses_stop_grants_keep_labels_and_heal(cluster, node)
     driver.fail("nvml", 999)
     wait_for(lambda: "lost its devices" in agent.get("/healthz")[1], "the liveness probe to say why")
     assert agent.get("/healthz")[0] == 503
-    assert labels() | {LARGEST: "47"} == first
+    assert facts() == first
