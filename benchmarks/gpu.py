@@ -1,0 +1,129 @@
+"""Measured fit and speed on a real GPU, against ONNX Runtime's own budget rule. It needs an otherwise idle GPU.
+
+python -m benchmarks.gpu [--provider cuda|webgpu] [--stand-in]
+"""
+
+import argparse
+import dataclasses
+import os
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnxruntime as ort
+
+from benchmarks import gpu_models
+from benchmarks.gpu_trial import Outcome, Trial, measure
+from vrambudget import _nvml, _planner
+from vrambudget._providers.catalog import CPU_PROVIDER
+from vrambudget._sizes import KIB, format_size
+
+PERCENTAGES = (25, 50, 75, 100)
+TOLERANCE = 1e-4
+TARGET_SPEEDUP = 2.5
+# The rule may overshoot its limit or stay far below it, so its limit is searched for.
+RULE_STEPS = 5
+
+
+def workloads(folder: Path, provider: str, *, stand_in: bool) -> dict[str, Trial]:
+    """Return each generated model with no budget yet. The stand-in is slow, so its models are small."""
+    layers, width, vocabulary, tokens = (4, 256, 20000, (4, 16)) if stand_in else (12, 1024, 100000, (8, 128))
+    channels, side, images = (128, 16, 2) if stand_in else (512, 28, 16)
+    encoder = gpu_models.encoder(folder / "encoder.onnx", layers=layers, width=width, vocabulary=vocabulary)
+    convnet = gpu_models.convnet(folder / "convnet.onnx", layers=2 * layers, channels=channels, side=side)
+    return {
+        "encoder": Trial(str(encoder), "input_ids", tokens, provider, 0, stand_in),
+        "convnet": Trial(str(convnet), "pixels", (images, 3, side, side), provider, 0, stand_in),
+    }
+
+
+def with_budget(trial: Trial, percent: int) -> Trial:
+    """The overhead, and that share of the rest of what the whole model needs."""
+    whole = _planner.make_plan(trial.model, None, shapes={trial.input_name: trial.shape}, provider=trial.provider)
+    rest_bytes = whole.whole_model_bytes - whole.overhead_bytes
+    return dataclasses.replace(trial, budget_bytes=whole.overhead_bytes + rest_bytes * percent // 100)
+
+
+def faults(trial: Trial, outcome: Outcome) -> list[str]:
+    """Return how the outcome misses the promise of a fit."""
+    checks = {
+        f"held {outcome.peak_bytes} bytes of {trial.budget_bytes}": outcome.peak_bytes > trial.budget_bytes,
+        f"differs from the CPU by {outcome.largest_error:.1e}": not outcome.largest_error <= TOLERANCE,
+        f"planned for the GPU, but ran nothing there {outcome.warnings}": outcome.planned_bytes
+        and not outcome.gpu_nodes,
+        "did not fit on its first plan": any("warm-up" in warning for warning in outcome.warnings),
+    }
+    return [fault for fault, found in checks.items() if found]
+
+
+def best_of_the_rule(trial: Trial, steps: int = RULE_STEPS) -> Outcome | None:
+    """Return the fastest run that fits, over the rule's variants and limits, or None if none fits."""
+    room_kib = (trial.budget_bytes - _planner.default_overhead_bytes(trial.provider)) // KIB
+    fitting = []
+    for statistics_file, settings in _rule_variants(trial):
+        low, high = 0, 4 * room_kib
+        for _ in range(steps):
+            limit_kib = max(1, (low + high) // 2)
+            rule = settings | {"session.resource_cuda_partitioning_settings": f"{limit_kib},{statistics_file}"}
+            outcome = measure(dataclasses.replace(trial, rule=rule))
+            if outcome.peak_bytes <= trial.budget_bytes:
+                fitting.append(outcome)
+                low = limit_kib
+            else:
+                high = limit_kib
+    return min(fitting, key=lambda outcome: outcome.seconds, default=None)
+
+
+def _rule_variants(trial: Trial) -> Iterator[tuple[str, dict[str, str]]]:
+    yield "", {}
+    yield "", {"session.max_shape_override": f"{trial.input_name}:[{','.join(map(str, trial.shape))}]"}
+    statistics_file = f"{Path(trial.model).stem}.csv"  # ONNX Runtime keeps it beside the model.
+    options = ort.SessionOptions()
+    options.enable_mem_pattern = False
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC  # The graph that the rule walks.
+    options.add_session_config_entry("session.collect_node_memory_stats_to_file", statistics_file)
+    ort.InferenceSession(trial.model, options, [CPU_PROVIDER]).run(
+        None, gpu_models.feeds_for(trial.input_name, trial.shape)
+    )
+    yield statistics_file, {}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--provider", choices=["cuda", "webgpu"], default="cuda")
+    parser.add_argument("--stand-in", action="store_true", help="try the benchmark itself on the software adapter")
+    arguments = parser.parse_args()
+    provider, gpus = "webgpu" if arguments.stand_in else arguments.provider, _nvml.visible_gpus()
+    if not (gpus or arguments.stand_in):
+        print("There is no NVIDIA GPU here, so nothing was measured.", file=sys.stderr)
+        return 1
+    print(f"{provider} on {'a software adapter, whose times mean nothing' if arguments.stand_in else gpus[0].name}")
+    print(
+        f"{'model':8} {'share':>5} {'budget':>11} {'planned':>11} {'measured':>11} {'ours':>10} {'the rule':>10}  fit"
+    )
+    speedups, missed = [], False
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["XDG_CACHE_HOME"] = folder
+        for name, workload in workloads(Path(folder), provider, stand_in=arguments.stand_in).items():
+            for percent in PERCENTAGES:
+                trial = with_budget(workload, percent)
+                ours = measure(trial)
+                # Only the CUDA provider honours the rule.
+                rule = best_of_the_rule(trial) if provider == "cuda" and percent < 100 else None
+                speedups += [rule.seconds / ours.seconds] if rule else []
+                missed |= bool(faults(trial, ours))
+                sizes = (
+                    f"{format_size(size):>11}" for size in (trial.budget_bytes, ours.planned_bytes, ours.peak_bytes)
+                )
+                times = (f"{each.seconds * 1000:7.1f} ms" if each else f"{'-':>10}" for each in (ours, rule))
+                print(f"{name:8} {percent:4}%", *sizes, *times, "", "; ".join(faults(trial, ours)) or "yes", flush=True)
+    if speedups:
+        mean = statistics.geometric_mean(speedups)
+        print(f"Against the rule: {mean:.2f}x, and {min(speedups):.2f}x at worst (target {TARGET_SPEEDUP}x, and 1x)")
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

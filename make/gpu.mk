@@ -1,0 +1,21 @@
+# These run from a copied tree with no network, so they install nothing: they use .venv if it works, else $(PYTHON).
+GPU_PYTHON ?= $(shell $(BIN)/python -c '' 2>/dev/null && echo $(BIN)/python || echo $(PYTHON))
+GPU_SITE := .tools/gpu-site
+GPU_RUN = PYTHONPATH=$(CURDIR):$(CURDIR)/.typing:$(CURDIR)/$(GPU_SITE) $(GPU_PYTHON)
+GPU_PYTHON_VERSION ?= 3.12
+GPU_PACKAGES ?= annotated-types defusedxml highspy onnxruntime-ep-webgpu platformdirs pydantic pydantic-core \
+	pydantic-settings python-dotenv typing-extensions typing-inspection
+
+.PHONY: test-gpu bench-gpu gpu-site
+
+test-gpu:
+	$(GPU_RUN) -m pytest -m gpu tests/gpu
+
+bench-gpu:
+	$(GPU_RUN) -m benchmarks.gpu $(ARGS)
+
+# Run where there is a network: unpacks into the tree the small packages that a machine set up for PyTorch lacks.
+gpu-site: .venv/.dev
+	rm -rf $(GPU_SITE)
+	$(BIN)/uv pip install -q --no-deps --target $(GPU_SITE) --python-version $(GPU_PYTHON_VERSION) \
+		--python-platform x86_64-manylinux_2_28 -c requirements/dev.lock $(GPU_PACKAGES)
