@@ -49,7 +49,10 @@ def _refuse_if_needed(pods: list[Json], ledger: Ledger, socket: Path) -> None:
             holders.add((pod.namespace, pod.name))
     if holders:
         names = ", ".join(sorted(f"{namespace}/{name}" for namespace, name in holders))
-        raise AgentError(f"nothing was removed, because these pods hold grants: {names}. Delete them, or let them end")
+        remedy = (
+            "Run the agent again while you delete them, since only it can release a claim" if claims else "Delete them"
+        )
+        raise AgentError(f"nothing was removed, because these pods hold grants: {names}. {remedy}")
 
 
 def _claim_names(pod: Json) -> list[str]:
