@@ -28,15 +28,15 @@ RULE_STEPS = 5
 
 
 def workloads(folder: Path, provider: str, *, stand_in: bool) -> dict[str, Trial]:
-    """Return each generated model with no budget yet. The stand-in is slow, so its models are small."""
+    """Return each generated model with no budget yet. The stand-ins are slow, so their models are small."""
     layers, width, vocabulary, tokens = (4, 256, 20000, (4, 16)) if stand_in else (12, 1024, 100000, (8, 128))
     channels, side, images = (128, 16, 2) if stand_in else (512, 28, 16)
     encoder = gpu_models.encoder(folder / "encoder.onnx", layers=layers, width=width, vocabulary=vocabulary)
-    convnet = gpu_models.convnet(folder / "convnet.onnx", layers=2 * layers, channels=channels, side=side)
-    return {
-        "encoder": Trial(str(encoder), "input_ids", tokens, provider, 0, stand_in),
-        "convnet": Trial(str(convnet), "pixels", (images, 3, side, side), provider, 0, stand_in),
-    }
+    trials = {"encoder": Trial(str(encoder), "input_ids", tokens, provider, 0, stand_in)}
+    if not (stand_in and provider == "cuda"):  # That has no cuDNN.
+        convnet = gpu_models.convnet(folder / "convnet.onnx", layers=2 * layers, channels=channels, side=side)
+        trials["convnet"] = Trial(str(convnet), "pixels", (images, 3, side, side), provider, 0, stand_in)
+    return trials
 
 
 def with_budget(trial: Trial, percent: int) -> Trial:
@@ -50,7 +50,7 @@ def faults(trial: Trial, outcome: Outcome) -> list[str]:
     """Return how the outcome misses the promise of a fit."""
     checks = {
         f"held {outcome.peak_bytes} bytes of {trial.budget_bytes}": outcome.peak_bytes > trial.budget_bytes,
-        f"differs from the CPU by {outcome.largest_error:.1e}": not outcome.largest_error <= TOLERANCE,
+        f"differs from the CPU by {outcome.largest_error}": not (outcome.largest_error or 0) <= TOLERANCE,
         f"planned for the GPU, but ran nothing there {outcome.warnings}": outcome.planned_bytes
         and not outcome.gpu_nodes,
         "did not fit on its first plan": any("warm-up" in warning for warning in outcome.warnings),
@@ -93,25 +93,29 @@ def _rule_variants(trial: Trial) -> Iterator[tuple[str, dict[str, str]]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--provider", choices=["cuda", "webgpu"], default="cuda")
-    parser.add_argument("--stand-in", action="store_true", help="try the benchmark itself on the software adapter")
+    parser.add_argument("--stand-in", action="store_true", help="measure the fit with no GPU; the times mean nothing")
     arguments = parser.parse_args()
-    provider, gpus = "webgpu" if arguments.stand_in else arguments.provider, _nvml.visible_gpus()
+    provider, gpus = arguments.provider, _nvml.visible_gpus()
     if not (gpus or arguments.stand_in):
         print("There is no NVIDIA GPU here, so nothing was measured.", file=sys.stderr)
         return 1
-    print(f"{provider} on {'a software adapter, whose times mean nothing' if arguments.stand_in else gpus[0].name}")
+    print(f"{provider} on {'a stand-in, whose times mean nothing' if arguments.stand_in else gpus[0].name}")
     print(
         f"{'model':8} {'share':>5} {'budget':>11} {'planned':>11} {'measured':>11} {'ours':>10} {'the rule':>10}  fit"
     )
     speedups, missed = [], False
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = folder
+        if arguments.stand_in and provider == "cuda":
+            from harness.cuda_provider import provider_env
+
+            os.environ.update(provider_env(Path(folder)))
         for name, workload in workloads(Path(folder), provider, stand_in=arguments.stand_in).items():
             for percent in PERCENTAGES:
                 trial = with_budget(workload, percent)
                 ours = measure(trial)
-                # Only the CUDA provider honours the rule.
-                rule = best_of_the_rule(trial) if provider == "cuda" and percent < 100 else None
+                # Only the CUDA provider honours the rule, and only a real GPU can time it.
+                rule = best_of_the_rule(trial) if provider == "cuda" and percent < 100 and not trial.stand_in else None
                 speedups += [rule.seconds / ours.seconds] if rule else []
                 missed |= bool(faults(trial, ours))
                 sizes = (

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from benchmarks.gpu_models import feeds_for
 from harness.tools import ROOT
 from vrambudget import _nvml
 from vrambudget._grant import Device
+from vrambudget._planner import default_overhead_bytes
 from vrambudget._providers.catalog import CPU_PROVIDER, Choice, require_provider
 from vrambudget._providers.target import find_target
 from vrambudget._runtime.options import gpu_options
@@ -34,7 +35,7 @@ class Trial:
     shape: tuple[int, ...]  # The largest.
     provider: str
     budget_bytes: int
-    stand_in: bool = False  # The software adapter is the GPU.
+    stand_in: bool = False  # The software adapter, or the stand-in CUDA runtime, is the GPU.
     rule: dict[str, str] = field(default_factory=dict)  # With these settings, plain ONNX Runtime places the nodes.
 
 
@@ -43,15 +44,15 @@ class Outcome:
     peak_bytes: int  # Measured on the device, the context included.
     planned_bytes: int | None
     seconds: float
-    largest_error: float  # Against the CPU's outputs.
+    largest_error: float | None  # Against the CPU's outputs. The stand-in CUDA runtime computes nothing.
     gpu_nodes: int
     cpu_nodes: int
     warnings: list[str]
 
 
-def measure(trial: Trial, env: Mapping[str, str] | None = None) -> Outcome:
+def measure(trial: Trial) -> Outcome:
     command = [sys.executable, "-m", "benchmarks.gpu_trial", json.dumps(asdict(trial))]
-    child = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=False)
+    child = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     if child.returncode:
         raise RuntimeError(f"{trial} failed:\n{child.stderr[-2000:]}")
     return Outcome(**json.loads(child.stdout.splitlines()[-1]))
@@ -79,9 +80,11 @@ def _watch_real_gpu() -> Callable[[], int]:
     return peak
 
 
-def _watch_stand_in() -> Callable[[], int]:
-    from harness import vulkan
+def _watch_stand_in(provider: str) -> Callable[[], int]:
+    from harness import cuda_provider, vulkan
 
+    if provider == "cuda":  # It has no context, so one of the usual size is assumed.
+        return lambda: default_overhead_bytes(provider) + cuda_provider.peak_bytes()
     memory = vulkan.activate()
     return lambda: memory.peak_bytes
 
@@ -100,7 +103,7 @@ def _open(trial: Trial) -> Any:
 def _run(trial: Trial) -> Outcome:
     log = logging.handlers.BufferingHandler(capacity=1000)
     logging.getLogger("vrambudget").addHandler(log)
-    peak = _watch_stand_in() if trial.stand_in else _watch_real_gpu()
+    peak = _watch_stand_in(trial.provider) if trial.stand_in else _watch_real_gpu()
     session = _open(trial)
     reference = ort.InferenceSession(Path(trial.model), providers=[CPU_PROVIDER])
     largest = tuple(trial.shape)
@@ -117,7 +120,8 @@ def _run(trial: Trial) -> Outcome:
     on_cpu = [group.ep_name == CPU_PROVIDER for group in groups for _ in group.get_nodes()]
     warnings = [record.getMessage() for record in log.buffer]
     planned = None if trial.rule else session.plan.gpu_peak_bytes
-    return Outcome(peak(), planned, statistics.median(seconds), max(errors), on_cpu.count(False), sum(on_cpu), warnings)
+    error = None if trial.stand_in and trial.provider == "cuda" else float(np.max(errors))
+    return Outcome(peak(), planned, statistics.median(seconds), error, on_cpu.count(False), sum(on_cpu), warnings)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-# These run from a copied tree with no network, so they install nothing: they use .venv if it works, else $(PYTHON).
+# test-gpu and bench-gpu run from a copied tree with no network, so they install nothing: they use .venv if it works, else $(PYTHON).
 GPU_PYTHON ?= $(shell $(BIN)/python -c '' 2>/dev/null && echo $(BIN)/python || echo $(PYTHON))
 GPU_SITE := .tools/gpu-site
 GPU_RUN = PYTHONPATH=$(CURDIR):$(CURDIR)/.typing:$(CURDIR)/$(GPU_SITE) $(GPU_PYTHON)
@@ -6,7 +6,17 @@ GPU_PYTHON_VERSION ?= 3.12
 GPU_PACKAGES ?= annotated-types defusedxml highspy onnxruntime-ep-webgpu platformdirs pydantic pydantic-core \
 	pydantic-settings python-dotenv typing-extensions typing-inspection
 
-.PHONY: test-gpu bench-gpu gpu-site
+.PHONY: test-gpu bench-gpu gpu-site cuda-provider
+
+# The real CUDA provider, which the tests run with no GPU. It has its own folder, since it installs the same module.
+ifeq ($(shell uname -m),x86_64)
+test: cuda-provider
+endif
+cuda-provider: .tools/cuda-provider/.done
+.tools/cuda-provider/.done: requirements/dev.lock | .venv/.dev
+	$(BIN)/uv pip install -q -p .venv --no-deps --upgrade --target $(@D) \
+		$$(sed -n 's/^onnxruntime==\([^ ]*\).*/onnxruntime-gpu==\1/p' requirements/dev.lock)
+	@touch $@
 
 test-gpu:
 	$(GPU_RUN) -m pytest -m gpu tests/gpu

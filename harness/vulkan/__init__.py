@@ -8,13 +8,12 @@ import contextlib
 import ctypes
 import functools
 import gc
-import hashlib
 import os
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
 from harness import tools
+from harness.native import shared_library
 
 PROVIDER = "WebGpuExecutionProvider"
 
@@ -32,6 +31,7 @@ def adapter_env() -> dict[str, str] | None:
     # A folder with the loader alone: the prefix's other libraries must not shadow the system's.
     folder = _PREFIX / "loader"
     folder.mkdir(exist_ok=True)
+    tools.CACHE.mkdir(exist_ok=True)
     with contextlib.suppress(FileExistsError):
         (folder / _LOADER).symlink_to(Path("..", "lib", _LOADER))
     return {
@@ -39,13 +39,14 @@ def adapter_env() -> dict[str, str] | None:
         "VK_ICD_FILENAMES": str(drivers[0]),
         "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1",
         "ORT_DISABLE_TELEMETRY": "1",
+        "MESA_SHADER_CACHE_DIR": str(tools.CACHE / "shaders"),
     }
 
 
 def counted_env(cap_bytes: int | None = None) -> dict[str, str]:
     """As `adapter_env`, with the adapter's memory counted and perhaps capped. Needs a C compiler."""
     env = adapter_env() or tools.missing("The software Vulkan adapter")
-    env["LD_LIBRARY_PATH"] = _library_path(_build().parent)
+    env["LD_LIBRARY_PATH"] = _library_path(shared_library(_SOURCE, _LOADER).parent)
     env["COUNTED_VULKAN_LOADER"] = str(_PREFIX / "lib" / _LOADER)
     if cap_bytes is not None:
         env["COUNTED_VULKAN_CAP_BYTES"] = str(cap_bytes)
@@ -93,7 +94,7 @@ def activate() -> DeviceMemory:
     del env["LD_LIBRARY_PATH"]
     os.environ.update(env)
     # Once loaded, it answers to its soname, so the provider finds it with no search path.
-    memory = DeviceMemory(ctypes.CDLL(str(_build())))
+    memory = DeviceMemory(ctypes.CDLL(str(shared_library(_SOURCE, _LOADER))))
 
     import onnxruntime
     import onnxruntime_ep_webgpu
@@ -105,15 +106,3 @@ def activate() -> DeviceMemory:
 
 def _library_path(folder: Path) -> str:
     return os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))
-
-
-def _build() -> Path:
-    library = tools.CACHE / "vulkan" / hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:12] / _LOADER
-    if not library.exists():
-        library.parent.mkdir(parents=True, exist_ok=True)
-        partial = library.with_name(f"partial.{os.getpid()}")
-        flags = ["-shared", "-fPIC", "-O2", "-Wall", f"-Wl,-soname,{_LOADER}", "-pthread"]
-        compiler = tools.program("cc", "install a C compiler")
-        subprocess.run([compiler, *flags, "-o", partial, _SOURCE, "-ldl"], check=True)
-        partial.replace(library)
-    return library

@@ -1,12 +1,14 @@
-"""Measured fit and speed. The checks also run once on the software adapter, which keeps them working."""
+"""Measured fit and speed. The same checks run on the software adapter, and on the CUDA provider with no GPU."""
 
 import dataclasses
+import platform
 
 import pytest
 
 from benchmarks import gpu
 from benchmarks.gpu_trial import measure
-from harness import vulkan
+from harness import cuda_provider, vulkan
+from vrambudget._planner import default_overhead_bytes
 from vrambudget._providers.catalog import is_installed, require_provider
 
 
@@ -62,6 +64,21 @@ def test_the_checks_pass_on_the_stand_in_and_can_fail(stand_in_trial):
     assert gpu.faults(stand_in_trial, dataclasses.replace(outcome, largest_error=float("nan")))
 
 
-def test_a_rule_that_overshoots_is_not_counted(stand_in_trial):
-    # WebGPU ignores the rule's limit, and takes the whole model.
-    assert gpu.best_of_the_rule(stand_in_trial, steps=1) is None
+@pytest.fixture
+def cuda_trial(tmp_path, monkeypatch):
+    if platform.machine() != "x86_64":
+        pytest.skip("the stand-in CUDA runtime is for x86-64")
+    for name, value in cuda_provider.provider_env(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    return gpu.with_budget(gpu.workloads(tmp_path, "cuda", stand_in=True)["encoder"], 25)
+
+
+def test_the_real_cuda_provider_follows_a_split_inside_its_arena(cuda_trial):
+    outcome = check_split(cuda_trial)
+    assert outcome.peak_bytes > default_overhead_bytes("cuda")
+
+
+def test_the_real_rule_is_searched_for_a_limit_that_fits(cuda_trial):
+    # It stops at the embeddings, which come first and do not fit, so it leaves everything on the CPU.
+    rule = gpu.best_of_the_rule(cuda_trial, steps=1)
+    assert (rule.gpu_nodes, rule.cpu_nodes) == (0, 21)

@@ -55,7 +55,9 @@ class Target:
     def provider_options(self, limit_bytes: int | None) -> dict[str, str]:
         """The caller's options win, except for the device and the limit."""
         defaults: dict[str, str] = {}
-        fixed = {} if self.ordinal is None else {"device_id": str(self.ordinal)}
+        # 0 is the built-in provider's default, and naming it brings a warning about plugins.
+        is_default = self.ordinal is None or (self.ordinal == 0 and self.ep_device is None)
+        fixed = {} if is_default else {"device_id": str(self.ordinal)}
         limit = None if limit_bytes is None else str(max(1, limit_bytes))  # 0 would mean no limit.
         if self.provider == CUDA:
             strategy, limit_keys = _BUILT_IN_ARENA if self.ep_device is None else _PLUGIN_ARENA

@@ -1,0 +1,55 @@
+"""ONNX Runtime's real CUDA provider with no GPU, on a stand-in for the CUDA runtime.
+
+Its option parser, kernel registry, partitioner, budget rule and arena are real, and what the arena takes is counted.
+Kernels do nothing, so outputs and times mean nothing. There is no cuDNN, so there are no convolutions, and no context.
+"""
+
+import ctypes
+import os
+import re
+import subprocess
+from pathlib import Path
+
+from harness import tools
+from harness.driver import Driver, gpu
+from harness.native import shared_library
+
+_SITE = tools.TOOLS / "cuda-provider"
+_RUNTIME = "libcudart.so.13"
+# What the provider imports from each library. The driver double lacks the `cu[A-Z]` calls that only kernels use.
+_PREFIXES = {
+    _RUNTIME: "_*cuda|cu[A-Z]",
+    "libcublas.so.13": "cublas(?!Lt)",
+    "libcublasLt.so.13": "cublasLt",
+    "libcurand.so.10": "curand",
+}
+
+
+def provider_env(folder: Path) -> dict[str, str]:
+    """Return the variables that give a new process `onnxruntime-gpu` and one made-up GPU, kept in `folder`."""
+    provider = _SITE / "onnxruntime" / "capi" / "libonnxruntime_providers_cuda.so"
+    if not provider.exists():
+        tools.missing("onnxruntime-gpu", "run `make cuda-provider`")
+    imports = subprocess.check_output([tools.program("nm", "install binutils"), "-Du", provider], text=True)
+    env = Driver(folder, [gpu(0)]).env
+    folders = [str(_build(folder, name, imports).parent) for name in _PREFIXES]
+    return env | {
+        "LD_LIBRARY_PATH": os.pathsep.join([*folders, env["LD_LIBRARY_PATH"]]),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),
+    }
+
+
+def peak_bytes() -> int:
+    """In such a process: the most that `cudaMalloc` has had out at once."""
+    return ctypes.c_uint64.in_dll(ctypes.CDLL(_RUNTIME), "peak_bytes").value
+
+
+def _build(folder: Path, name: str, imports: str) -> Path:
+    # Any use of libc gives a library the version table without which the loader refuses a versioned import.
+    text = f'#include <stdlib.h>\nvoid (*const uses_libc)(void) = abort;\nconst char soname[] = "{name}";\n'
+    if name == _RUNTIME:
+        text = Path(__file__).with_name("runtime.c").read_text()
+    symbols = re.findall(rf" U ((?:{_PREFIXES[name]})\w*)", imports)
+    source = folder / f"{name}.c"
+    source.write_text(text + "".join(f"long {each}() {{ return 0; }}\n" for each in symbols if f"{each}(" not in text))
+    return shared_library(source, name)
