@@ -1,7 +1,6 @@
 """One turn of the agent: follow the node's labels, the kubelet's listing and the last reading, and keep serving."""
 
 import logging
-import time
 
 from . import units
 from .allocator import Allocator
@@ -20,7 +19,7 @@ from .reader import Reader
 from .settings import Settings
 from .tracker import Tracker
 
-LIST_SECONDS = 1
+IDLE_SECONDS = 5
 QUICK_SECONDS = 0.25
 
 
@@ -68,7 +67,7 @@ class Loop:
             self._open_ledger_if_there()
             self._reader.thread.start()
         if not self._reader.tried:
-            return LIST_SECONDS
+            return IDLE_SECONDS
 
         snapshot = self._allocator.snapshot()
         if snapshot.reading is None and isinstance(self._reader.error, InputError):
@@ -79,9 +78,7 @@ class Loop:
         if self._cluster and not self.configured:
             self.configured = True
             self._cluster.node.labeller.wake()
-        in_use = bool(snapshot.budgets or self._ledger.grants)
-        if in_use and time.monotonic() - self._tracker.refreshed_seconds >= LIST_SECONDS:
-            self._tracker.refresh()
+        due_seconds = self._tracker.poll() if snapshot.budgets or self._ledger.grants else IDLE_SECONDS
 
         snapshot = self._allocator.snapshot()
         plugin_problem = self._plugins.maintain(self._resource(mode, snapshot))
@@ -100,7 +97,7 @@ class Loop:
             return QUICK_SECONDS
         if plugin_problem:
             return QUICK_SECONDS  # a restarted kubelet fails pods that it admits before we register
-        return self._tracker.refreshed_seconds + LIST_SECONDS - time.monotonic() if in_use else 5 * LIST_SECONDS
+        return due_seconds
 
     def stop(self) -> None:
         self._plugins.stop()

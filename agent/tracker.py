@@ -11,7 +11,8 @@ from .kube.cluster import Cluster
 from .kubelet.podresources import PodResources
 from .notices import Notices
 
-OTHER_PLUGIN_POLL_SECONDS = 5
+BUSY_POLL_SECONDS, QUIET_POLL_SECONDS = 1, 5
+QUIET_AFTER_SECONDS = 30  # the kubelet may follow a change on the API server this late
 
 
 class Tracker:
@@ -23,12 +24,20 @@ class Tracker:
         self._lock = threading.Lock()
         self._others: set[str] = set()
         self._others_seconds = float("-inf")
-        self.refreshed_seconds = float("-inf")
+        self._refreshed_seconds = float("-inf")
+
+    def poll(self) -> float:
+        """Refresh if that is due, and return the seconds until it is due again."""
+        quiet = self._cluster is not None and self._cluster.pods_quiet_seconds() > QUIET_AFTER_SECONDS
+        period = QUIET_POLL_SECONDS if quiet else BUSY_POLL_SECONDS
+        if time.monotonic() - self._refreshed_seconds >= period:
+            self.refresh()
+        return self._refreshed_seconds + period - time.monotonic()
 
     def refresh(self, offered: Mapping[str, frozenset[str]] | None = None) -> None:
         """List the pods' devices. `offered` are ids that the kubelet has just called free, by resource."""
         with self._lock:
-            self.refreshed_seconds = time.monotonic()
+            self._refreshed_seconds = time.monotonic()
             listing = None
             try:
                 listing = self._kubelet.list()
@@ -45,7 +54,7 @@ class Tracker:
 
     def other_plugin_resources(self) -> set[str]:
         """Return the GPU resources of other plugins. While the kubelet is silent, its last answer stands."""
-        if time.monotonic() - self._others_seconds >= OTHER_PLUGIN_POLL_SECONDS:
+        if time.monotonic() - self._others_seconds >= QUIET_POLL_SECONDS:
             with self._lock, contextlib.suppress(AgentError):
                 self._others = self._kubelet.other_plugin_resources()
                 self._others_seconds = time.monotonic()

@@ -25,6 +25,7 @@ from vrambudget._sizes import GIB, MIB
 from vrambudget_agent.kubelet.sockets import dial
 from vrambudget_agent.proto import deviceplugin_pb2 as pb
 from vrambudget_agent.proto.deviceplugin_pb2_grpc import DevicePluginStub
+from vrambudget_agent.tracker import QUIET_AFTER_SECONDS
 
 from .table import Table
 
@@ -76,6 +77,7 @@ def busy_node(cluster: ControlPlane, gpus: int, grants: int) -> Iterator[Rig]:
         for uuid, sizes in rig.processes.items():
             rig.driver.set_processes(uuid, sizes)
         wait_for(lambda: rig.agent.value("container_memory_used_bytes") == grants * 3 * GIB, "attribution", 90, 1)
+        time.sleep(QUIET_AFTER_SECONDS)
         yield rig
     cluster.reset()
 

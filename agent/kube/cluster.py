@@ -21,7 +21,9 @@ class Cluster:
         self.node_name = node_name
         self.node = OwnNode(api, node_name, metadata_patch, changed, notices)
         self.events = Events(api, node_name, notices)
-        self._pods = Mirror(api, "/api/v1/pods", f"spec.nodeName={node_name}", keep_pod, lambda: None, notices)
+        self._pods = Mirror(api, "/api/v1/pods", f"spec.nodeName={node_name}", keep_pod, self._pods_changed, notices)
+        self._changed = changed
+        self._pods_changed_seconds = time.monotonic()
         self._workers: list[Worker] = []
 
     def start(self) -> None:
@@ -48,6 +50,10 @@ class Cluster:
             while not self._pods.answered and time.monotonic() < deadline:
                 time.sleep(0.01)
 
+    def pods_quiet_seconds(self) -> float:
+        """Return how long the node's pods are known not to have changed."""
+        return 0 if self.current_pods() is None else time.monotonic() - self._pods_changed_seconds
+
     def known_pods(self) -> Collection[Pod] | None:
         """Return the pods as last heard of, or None if they have never been listed."""
         return None if self._pods.items is None else self._pods.items.values()
@@ -55,3 +61,7 @@ class Cluster:
     def current_pods(self) -> Collection[Pod] | None:
         """Return the pods, or None while the watch is broken."""
         return None if self._pods.worker.error else self.known_pods()
+
+    def _pods_changed(self) -> None:
+        self._pods_changed_seconds = time.monotonic()
+        self._changed()

@@ -37,7 +37,8 @@ class PodResources:
 
     def other_plugin_resources(self) -> set[str]:
         """Return the resources under which NVIDIA's plugin, or one like it, offers GPUs here."""
-        devices = pb.Allocatable.FromString(self._call("GetAllocatableResources")).devices
+        reply = self._call("GetAllocatableResources")
+        devices = pb.Allocatable.FromString(reply).devices if OTHER_PREFIX.encode() in reply else ()
         return {entry.resource_name for entry in devices if entry.resource_name.startswith(OTHER_PREFIX) and entry.ids}
 
     def close(self) -> None:
