@@ -5,7 +5,7 @@
 
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -119,19 +119,24 @@ def _speech(length: int) -> Feeds:
 
 @dataclass(frozen=True)
 class Workload:
-    """A model, seeded inputs of any size for it, and the largest size, which is the one that is planned."""
+    """A model, seeded inputs of any size for it, the largest size, which is the one planned, and smaller ones."""
 
     path: Callable[[], Path]
     feeds: Callable[..., Feeds]
     largest: tuple[int, ...]
+    smaller: Sequence[tuple[int, ...]] = ()
 
 
 WORKLOADS = {
-    "minilm": Workload(minilm, _sentences, (8, 128)),
-    "resnet50": Workload(resnet50, lambda batch: {"pixel_values": _floats(batch, 3, 224, 224)}, (8,)),
-    "gpt2": Workload(gpt2, _text, (1, 256)),
-    "piper": Workload(piper, _phonemes, (128,)),
-    "kokoro": Workload(kokoro, _speech, (64,)),
+    "minilm": Workload(
+        minilm, _sentences, (8, 128), [(1, 7), (5, 128), (8, 40), (2, 100), (3, 20), (4, 77), (1, 128), (8, 3), (1, 30)]
+    ),
+    "resnet50": Workload(
+        resnet50, lambda batch: {"pixel_values": _floats(batch, 3, 224, 224)}, (8,), [(2,), (5,), (1,), (3,)]
+    ),
+    "gpt2": Workload(gpt2, _text, (1, 256), [(1, length) for length in (9, 170, 40, 135, 3, 85, 63, 20, 45)]),
+    "piper": Workload(piper, _phonemes, (128,), [(length,) for length in (9, 100, 30, 75, 4, 55, 18)]),
+    "kokoro": Workload(kokoro, _speech, (64,), [(length,) for length in (8, 44, 16, 30, 3)]),
     "vgg19": Workload(vgg19, lambda batch: {"data_0": _floats(batch, 3, 224, 224)}, (1,)),
 }
 

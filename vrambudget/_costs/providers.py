@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from .._errors import InputError
+from .._grant import CUDA_CONTEXT_BYTES
 from .._graph.tensors import Node
 from .._graph.walk import attribute
 from .._sizes import MIB
@@ -60,7 +61,9 @@ def _webgpu_workspace(node: Node) -> list[int]:
     return _common_workspace(node)
 
 
-CUDA = Provider("CUDAExecutionProvider", 512 * MIB, "CUDAExecutionProvider", arenas.arena, _cuda_workspace, 256)
+CUDA = Provider(
+    "CUDAExecutionProvider", CUDA_CONTEXT_BYTES, "CUDAExecutionProvider", arenas.arena, _cuda_workspace, 256
+)
 # TensorRT lays out its own memory, which has not been measured. CUDA's figures stand in, with more for its runtime.
 TENSORRT_RTX = Provider("NvTensorRTRTXExecutionProvider", 768 * MIB, CUDA.name, arenas.arena, _cuda_workspace, 256)
 WEBGPU = Provider(

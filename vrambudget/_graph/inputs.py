@@ -94,7 +94,7 @@ def _whole_numbers(what: str, values: Sequence[int]) -> Shape:
         numbers = tuple(map(operator.index, values))
     except TypeError:
         numbers = (-1,)
-    if min(numbers, default=0) < 0:
+    if not all(0 <= number < 2**62 for number in numbers):
         raise InputError(f"{values!r} cannot be {what}: give the largest size that will be run, in whole numbers")
     return numbers
 

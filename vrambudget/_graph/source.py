@@ -123,16 +123,21 @@ def _count_nodes(
     return count
 
 
+def _check_text(names: list[object]) -> None:
+    if bytes in map(type, names):  # Protobuf's answer to a string that is not UTF-8.
+        raise DecodeError
+
+
 def _normalise(model: onnx.ModelProto) -> onnx.ModelProto:
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     # The main graph's nodes come first, so that they keep a name that a nested node repeats.
     nested = [inner for node in model.graph.node for graph in subgraphs(node) for inner in all_nodes(graph.node)]
     nodes = [*model.graph.node, *nested]
+    _check_text([*(value.name for value in model.graph.input), *(opset.domain for opset in model.opset_import)])
     taken, used = {node.name for node in nodes}, {""}
     for index, node in enumerate(nodes):
-        if not isinstance(node.name, str) or not isinstance(node.op_type, str):  # Protobuf's answer to bad UTF-8.
-            raise DecodeError
+        _check_text([node.name, node.op_type, node.domain, *node.input, *node.output])
         if node.name in used:
             name = f"{node.name or node.op_type}_{index}"
             while name in taken:

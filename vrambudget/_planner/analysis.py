@@ -16,16 +16,16 @@ from .request import Request
 from .result import MemoryBreakdown, Plan
 from .rules import find_rules
 
-_ALWAYS_REFINED_GROUPS = 150  # The program is quick for so few.
-_MOST_REFINED_GROUPS = 20_000
-_USEFUL_STEPS = 12
+_ALWAYS_REFINED_GROUPS, _DEFAULT_WORK = 60, 0.1  # The program is quick for so few.
+_MOST_REFINED_GROUPS = 10_000
+_SIZING = "Working out the size of each tensor"
 
 
 class Analysis:
     def __init__(self, request: Request, progress: Callable[[str], None]) -> None:
         self.request, self._progress = request, progress
         model, provider = request.model, request.provider
-        progress("Working out the size of each tensor")
+        progress(_SIZING)
         self.graph = size_graph(
             model, request.shapes, request.dims, (lambda: self._observed) if request.samples else None
         )
@@ -39,7 +39,7 @@ class Analysis:
     def plan(self, budget_bytes: int) -> Plan:
         problem, request = self.problem, self.request
         room_bytes = budget_bytes - request.overhead_bytes
-        choice, bound_seconds = self.choose(budget_bytes)
+        choice, bound_seconds = self.choose(budget_bytes, request.effort)
         memory = problem.memory(choice)
         copied = zip(problem.links, problem.copied(choice), strict=True)
         return Plan(
@@ -52,7 +52,7 @@ class Analysis:
             overhead_bytes=request.overhead_bytes,
             gpu_peak_bytes=self._peak_bytes(choice),
             whole_model_bytes=self.whole_model_bytes,
-            smallest_useful_bytes=self.smallest_useful_bytes,
+            smallest_useful_bytes=min(self.smallest_useful_bytes, self._peak_bytes(choice) or self.whole_model_bytes),
             host_bytes=describe.host_bytes(problem, choice, request.model.file_bytes),
             cpu_threads=request.profile.cpu_threads,
             memory=MemoryBreakdown(
@@ -71,7 +71,7 @@ class Analysis:
             bound_seconds=bound_seconds,
         )
 
-    def choose(self, budget_bytes: int) -> tuple[Choice, float | None]:
+    def choose(self, budget_bytes: int, effort: str) -> tuple[Choice, float | None]:
         """Return the sides, and the solver's bound if it ran."""
         problem, room_bytes = self.problem, budget_bytes - self.request.overhead_bytes
         if budget_bytes >= self.whole_model_bytes and room_bytes > 0:
@@ -81,31 +81,22 @@ class Analysis:
         if room_bytes <= 0:
             return problem.least, None
         self._progress("Searching for the fastest placement that fits")
-        choice = cuts.search(problem, self._network, room_bytes)
-        if problem.size > (_MOST_REFINED_GROUPS if self.request.effort == "best" else _ALWAYS_REFINED_GROUPS):
+        search = cuts.Search(problem, self._network, room_bytes)
+        choice, best = search.run(), effort == "best"
+        if problem.fits(self._smallest_useful, room_bytes):
+            choice = min(choice, self._smallest_useful, key=problem.seconds)
+        if search.worthwhile.sum() > (_MOST_REFINED_GROUPS if best else _ALWAYS_REFINED_GROUPS):
             return choice, None
         self._progress("Refining the placement")
-        return program.refine(problem, room_bytes, choice)
+        return program.refine(search, choice, 1.0 if best else _DEFAULT_WORK)
+
+    @property
+    def smallest_useful_bytes(self) -> int:
+        return self._peak_bytes(self._smallest_useful)
 
     @cached_property
-    def smallest_useful_bytes(self) -> int:
-        """The peak of the smallest choice found that beats the CPU alone, or else the whole model's."""
-        problem = self.problem
-        if problem.least.any():
-            return self._peak_bytes(problem.least)
-        alone = problem.own_weight_bytes + problem.runs * problem.working_bytes
-        limits = np.unique(alone)
-        low, high, smallest = -1, len(limits), self.whole_model_bytes
-        for _ in range(_USEFUL_STEPS):
-            if high - low <= 1:
-                break
-            middle = (low + high) // 2
-            choice = self._network.cut(0.0, problem.least, alone <= limits[middle])
-            if choice.any():
-                high, smallest = middle, min(smallest, self._peak_bytes(problem.best_part(choice)))
-            else:
-                low = middle
-        return smallest
+    def _smallest_useful(self) -> Choice:
+        return cuts.smallest_useful(self.problem, self._network)
 
     @cached_property
     def _network(self) -> cuts.Network:
@@ -121,7 +112,9 @@ class Analysis:
                     f"{list(shape)}"
                 )
         self._progress("Running the sample inputs on the CPU")
-        return observe(request.model, request.samples, request.profile.cpu_threads)
+        observed = observe(request.model, request.samples, request.profile.cpu_threads)
+        self._progress(_SIZING)
+        return observed
 
     def _peak_bytes(self, choice: Choice) -> int:
         # At least a byte of room, since a limit of 0 can mean "no limit".

@@ -1,16 +1,18 @@
 """The quick search: put a price on each byte of weights, solve for that price as a minimum cut, and bisect on it."""
 
+import bisect
 import math
-from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import sparse
 from scipy.sparse import csgraph
 
 from .problem import Choice, Problem
 
 _UNCUT = 2**29  # SciPy's flows are 32-bit integers.
-_PRICE_STEPS, _LIMIT_RATIO, _MOST_LIMITS = 9, 1.4, 6
+_PRICE_STEPS, _FILL_STEPS, _MOST_LIMITS = 9, 128, 6
+_LIMIT_RATIO, _LARGE_SHARE = 1.4, 0.1
 
 
 class Network:
@@ -63,56 +65,93 @@ class Network:
         return reached[: self._problem.size] | kept
 
 
-def search(problem: Problem, network: Network, room_bytes: int) -> Choice:
-    """Return a fast choice that fits. `problem.least` must fit.
+def smallest_useful(problem: Problem, network: Network) -> Choice:
+    """Return a small choice that beats the CPU alone, or the whole model if none does."""
 
-    A price cannot express a peak, so each round bars the groups whose own tensors are above some limit.
-    """
-    alone = problem.own_weight_bytes + problem.runs * problem.working_bytes <= room_bytes
-    best, limit = problem.least, math.inf
-    for _ in range(_MOST_LIMITS):
-        allowed = alone & (problem.working_bytes <= limit)
-        if not allowed.any():
-            break
-        unlimited = network.cut(0.0, problem.least, allowed)
-        if problem.seconds(unlimited) >= problem.seconds(best):
-            break  # Lower limits only take choices away.
-        best = min(best, _bisect(problem, network, room_bytes, problem.least, unlimited), key=problem.seconds)
-        limit = problem.working_bytes[unlimited & ~problem.least].max(initial=0) / _LIMIT_RATIO
-    # What is left may hold groups that are a worse bargain than one that did not fit.
-    spare = room_bytes - problem.memory(best).total_bytes
-    small = (problem.own_weight_bytes <= spare) & (problem.working_bytes <= problem.working_bytes[best].max(initial=0))
-    return min(best, _bisect(problem, network, room_bytes, best, network.cut(0.0, best, small)), key=problem.seconds)
+    def least_of(ordered: NDArray[np.intp]) -> Choice:
+        def taking(count: int) -> Choice:
+            return network.cut(0.0, problem.least, np.isin(np.arange(problem.size), ordered[:count]))
+
+        return taking(bisect.bisect_left(range(len(ordered)), True, key=lambda count: taking(count).any()))
+
+    if problem.least.any() or not problem.size:
+        return problem.least
+    found = least_of(np.argsort(problem.alone_bytes, kind="stable"))
+    candidates = [least_of(np.flatnonzero(found)) if found.any() else problem.whole]
+    if (singles := np.flatnonzero(problem.saved_seconds > problem.own_link_seconds)).size:
+        candidates.append(np.arange(problem.size) == singles[problem.alone_bytes[singles].argmin()])
+    return min(candidates, key=lambda choice: problem.memory(choice).total_bytes)
 
 
-def _bisect(problem: Problem, network: Network, room_bytes: int, fitting: Choice, over: Choice) -> Choice:
-    """Close in from a choice that fits and a faster one that contains it. A higher price only ever removes groups."""
-    if problem.fits(over, room_bytes):
-        return over
-    for _ in range(_PRICE_STEPS):
-        # At this price the two cost the same, so any other choice that the cut finds lies between them.
-        added = problem.weight_bytes(over) - problem.weight_bytes(fitting)
-        price = max(problem.seconds(fitting) - problem.seconds(over), 0.0) / max(added, 1)
-        middle = network.cut(price, fitting, over)
-        if np.array_equal(middle, fitting) or np.array_equal(middle, over):
-            break
-        fitting, over = (middle, over) if problem.fits(middle, room_bytes) else (fitting, middle)
-    # Like layers all change sides at one price. Take as many of them as fit, from one end and then the other.
-    between = np.flatnonzero(over & ~fitting)
-    found = [fitting]
-    for ordered in (between, between[::-1]):
+class Search:
+    """The search for one amount of room, in which `problem.least` must fit."""
 
-        def taking(count: int, ordered: np.ndarray = ordered) -> Choice:
-            return network.cut(0.0, fitting, np.isin(np.arange(problem.size), ordered[:count]))
+    def __init__(self, problem: Problem, network: Network, room_bytes: int) -> None:
+        self.problem, self._network, self.room_bytes = problem, network, room_bytes
+        # The groups that can fit and are worth their copies when memory is free. A price adds none to them.
+        self.worthwhile = network.cut(0.0, problem.least, problem.alone_bytes <= room_bytes)
 
-        found.append(_longest(taking, len(ordered), lambda choice: problem.fits(choice, room_bytes), fitting))
-    return min(found, key=problem.seconds)
+    def run(self) -> Choice:
+        """A price cannot express a peak, so each round bars the groups whose own tensors are above a lower limit."""
+        problem, network = self.problem, self._network
+        best, unpriced = problem.least, self.worthwhile
+        for _ in range(_MOST_LIMITS):
+            if problem.seconds(unpriced) >= problem.seconds(best):
+                break  # Barring more only takes choices away.
+            best = self.between(problem.least, unpriced, best)
+            limit = problem.working_bytes[unpriced & ~problem.least].max(initial=0) / _LIMIT_RATIO
+            unpriced = network.cut(0.0, problem.least, unpriced & (problem.working_bytes <= limit))
+        # What is left may hold groups that are a worse bargain than one that did not fit.
+        spare = self.room_bytes - problem.memory(best).total_bytes
+        small = self.worthwhile & (problem.own_weight_bytes <= spare)
+        small &= problem.working_bytes <= problem.working_bytes[best].max(initial=0)
+        return self.between(best, network.cut(0.0, best, small), best)
 
+    def between(self, kept: Choice, wanted: Choice, best: Choice) -> Choice:
+        """Look between a choice that fits and a faster one that contains it, for one that fits and beats `best`."""
+        problem = self.problem
+        if problem.seconds(wanted) >= problem.seconds(best):
+            return best
+        if self._fits(wanted):
+            return wanted
+        fitting, over = self._by_price(kept, wanted, best)
+        best = self._fill(fitting, over, best)
+        # A large group that just missed may be worth more than the better bargains that it would push out.
+        missed_bytes = problem.own_weight_bytes * (over & ~fitting)
+        with_largest = kept | (np.arange(problem.size) == missed_bytes.argmax())
+        if missed_bytes.max() > _LARGE_SHARE * self.room_bytes and self._fits(with_largest):
+            best = self._fill(*self._by_price(with_largest, wanted, best), best)
+        return best
 
-def _longest(taking: Callable[[int], Choice], over: int, fits: Callable[[Choice], bool], best: Choice) -> Choice:
-    low, precision = 0, max(1, over // 128)
-    while over - low > precision:
-        middle = (low + over) // 2
-        choice = taking(middle)
-        low, over, best = (middle, over, choice) if fits(choice) else (low, middle, best)
-    return best
+    def _fits(self, choice: Choice) -> bool:
+        return self.problem.fits(choice, self.room_bytes)
+
+    def _by_price(self, fitting: Choice, over: Choice, best: Choice) -> tuple[Choice, Choice]:
+        """Close in from both ends. A higher price only ever removes groups."""
+        problem = self.problem
+        for _ in range(_PRICE_STEPS):
+            if problem.seconds(over) >= problem.seconds(best):
+                break
+            # At this price the two cost the same, so any other choice that the cut finds lies between them.
+            added = problem.weight_bytes(over) - problem.weight_bytes(fitting)
+            price = max(problem.seconds(fitting) - problem.seconds(over), 0.0) / max(added, 1)
+            middle = self._network.cut(price, fitting, over)
+            if np.array_equal(middle, fitting) or np.array_equal(middle, over):
+                break
+            fitting, over = (middle, over) if self._fits(middle) else (fitting, middle)
+        return fitting, over
+
+    def _fill(self, fitting: Choice, over: Choice, best: Choice) -> Choice:
+        """Like layers all change sides at one price. Take as many of them as fit, from one end and then the other."""
+        seconds, between = self.problem.seconds, np.flatnonzero(over & ~fitting)
+        best = min(best, fitting, key=seconds)
+        for ordered in (between, between[::-1]) if seconds(over) < seconds(best) else ():
+            low, high = 0, len(ordered)
+            while high - low > max(1, len(ordered) // _FILL_STEPS):
+                middle = (low + high) // 2
+                choice = self._network.cut(0.0, fitting, np.isin(np.arange(len(fitting)), ordered[:middle]))
+                if seconds(choice) >= seconds(best) or self._fits(choice):
+                    low, best = middle, min(best, choice, key=seconds)
+                else:
+                    high = middle
+        return best

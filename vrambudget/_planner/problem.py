@@ -5,7 +5,7 @@ once when some of the groups that touch it are on the GPU and not all are. A wei
 """
 
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -65,6 +65,7 @@ class Problem:
         self._link_seconds = np.array([link.seconds for link in self.links])
         self._link_ends = np.array([len(link.groups) + link.on_host for link in self.links])
         self._weight_bytes = np.array(list(self.weights.values()), np.int64)
+        self._schedule = lru_cache(maxsize=2)(flows.schedule)
         self._memory: dict[bytes, Memory] = {}
 
     def on_gpu(self, choice: Choice) -> list[bool]:
@@ -85,7 +86,7 @@ class Problem:
         return int(self._weight_bytes[self._reads @ choice > 0].sum())
 
     def schedule(self, choice: Choice) -> Schedule:
-        return self.flows.schedule(self.on_gpu(choice))
+        return self._schedule(tuple(self.on_gpu(choice)))
 
     def memory(self, choice: Choice) -> Memory:
         key = np.packbits(choice).tobytes()
@@ -99,12 +100,6 @@ class Problem:
         if self.weight_bytes(choice) + self.runs * self.working_bytes[choice].max(initial=0) > room_bytes:
             return False
         return self.memory(choice).total_bytes <= room_bytes
-
-    def best_part(self, choice: Choice) -> Choice:
-        """Return the connected part of a choice that saves the most time."""
-        inside = self._touches * choice
-        labels = csgraph.connected_components(inside.T @ inside)[1]
-        return np.asarray(choice & (labels == np.bincount(labels, self.saved_seconds * choice).argmax()))
 
     @cached_property
     def working_bytes(self) -> NDArray[np.int64]:
@@ -121,6 +116,16 @@ class Problem:
     def own_weight_bytes(self) -> NDArray[np.int64]:
         """For each group, the weights that it reads, shared or not."""
         return np.asarray(self._reads.T @ self._weight_bytes)
+
+    @cached_property
+    def alone_bytes(self) -> NDArray[np.int64]:
+        """For each group, the least room in which it could run."""
+        return self.own_weight_bytes + self.runs * self.working_bytes
+
+    @cached_property
+    def own_link_seconds(self) -> NDArray[np.float64]:
+        """For each group, the copies that it would need if it were alone on the GPU."""
+        return np.asarray(self._touches.T @ (self._link_seconds * (self._link_ends > 1)))
 
     def _groups_of(self, nodes: Iterable[int]) -> tuple[int, ...]:
         return tuple(sorted({int(self.group_of[node]) for node in nodes} - {-1}))

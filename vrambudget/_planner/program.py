@@ -4,6 +4,7 @@ The program's memory is linear: the weights, plus a factor times the most that i
 touches the GPU is live from its making to its last use. Each answer is then checked against the full estimate.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import highspy
@@ -11,11 +12,25 @@ import numpy as np
 from scipy import sparse
 
 from .._costs.flows import HOST
+from .cuts import Search
 from .problem import Choice, Problem
 
-_GAP, _SOLVES = 0.002, 3
-_WORK = 400_000  # Branch-and-bound nodes times variables, for each solve.
 _UNITS = 1000  # Time and memory are scaled to about this, for the solver's tolerances.
+_LEVELS, _LEVEL_RATIO = 8, 1.25
+_SOLVES, _GROUPS_SOLVED_AGAIN = 3, 400
+# The work of one solve, divided by the number of groups: branch-and-bound nodes, and the times that it asks whether to stop.
+_NODE_WORK, _ROUND_WORK = 100_000, 250_000
+# The start is good already, so most of the search for a better one, which has no limit on its work, is left out.
+_OPTIONS = {
+    "output_flag": False,
+    "parallel": "off",
+    "mip_rel_gap": 0.003,
+    "mip_pscost_minreliable": 1,
+    "mip_detect_symmetry": False,
+    "mip_heuristic_run_feasibility_jump": False,
+    "mip_heuristic_run_rins": False,
+    "mip_heuristic_run_root_reduced_cost": False,
+}
 
 
 class Refined(NamedTuple):
@@ -23,30 +38,31 @@ class Refined(NamedTuple):
     bound_seconds: float | None
 
 
-def refine(problem: Problem, room_bytes: int, start: Choice) -> Refined:
-    """Return a choice that fits and is no slower than `start`, which must fit."""
-    program = _Program(problem)
-    memory = problem.memory(start if start.any() else problem.whole)
-    factor = problem.runs * memory.held_bytes / max(memory.live_bytes, 1)
-    best, bound, capacity = start, None, float(room_bytes)
-    for attempt in range(_SOLVES):
-        choice, proven = program.solve(capacity, factor, best)
+def refine(search: Search, start: Choice, effort: float = 1.0) -> Refined:
+    """Return a choice that fits and is no slower than `start`, which must fit. `effort` scales the work."""
+    problem, room_bytes, allowed = search.problem, search.room_bytes, search.worthwhile | start
+    if np.array_equal(allowed, start):
+        return Refined(start, problem.seconds(start))
+    program = _Program(problem, allowed)
+    memory = problem.memory(start if start.any() else allowed)
+    best, bound = start, None
+    for attempt in range(_SOLVES if allowed.sum() <= _GROUPS_SOLVED_AGAIN else 1):
+        factor = problem.runs * memory.held_bytes / max(memory.live_bytes, 1)
+        choice, proven = program.solve(room_bytes * (1 - attempt / 100), factor, best, effort / (1 + 2 * attempt))
         bound = bound if attempt else proven
         if choice is None or problem.seconds(choice) >= problem.seconds(best):
             break
-        memory = problem.memory(choice)
+        best, memory = search.between(problem.least, choice, best), problem.memory(choice)
         if memory.total_bytes <= room_bytes:
-            best = choice
             break
-        capacity -= (memory.total_bytes - room_bytes) * (attempt + 1)
     return Refined(best, None if bound is None else min(bound, problem.seconds(best)))
 
 
 class _Program:
     """Variables: one for each group, one for "any of these" or "all of these" groups, and the peak."""
 
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
+    def __init__(self, problem: Problem, allowed: Choice) -> None:
+        self._problem, self._allowed = problem, allowed
         self._costs: list[float] = (-problem.saved_seconds).tolist()
         self._made: dict[tuple[bool, tuple[int, ...]], int] = {}
         for link in problem.links:
@@ -96,7 +112,18 @@ class _Program:
                 del live[variable]
         return steps
 
-    def solve(self, capacity: float, factor: float, start: Choice) -> tuple[Choice | None, float | None]:
+    def _levels(self) -> list[int]:
+        """Return the largest few of the groups' own needs, well apart and ascending."""
+        levels: list[int] = []
+        top = 0
+        for size in np.unique(self._problem.working_bytes[self._allowed])[::-1].tolist():
+            if levels and size * 1.05 >= top:
+                levels[-1] = size
+            elif size and len(levels) < _LEVELS and (not levels or size * _LEVEL_RATIO < levels[-1]):
+                levels.append(top := size)
+        return levels[::-1]
+
+    def solve(self, capacity: float, factor: float, start: Choice, effort: float) -> tuple[Choice | None, float | None]:
         problem, peak = self._problem, len(self._costs)
         per_byte, per_second = _UNITS / max(capacity, 1.0), _UNITS / max(problem.seconds(start), 1e-9)
         rows: list[dict[int, float]] = []  # Each row's sum is at most 0, but for the last.
@@ -104,18 +131,27 @@ class _Program:
             sign = 1.0 if any_of else -1.0
             rows += [{group: sign, variable: -sign} for group in groups]
         rows += [{key: size * factor * per_byte for key, size in live.items()} | {peak: -1.0} for live in self._steps]
+        # One more variable for each of a few levels says that the peak reaches it. It is the best thing to branch on.
+        levels = self._levels()
+        level_of = np.searchsorted(levels, problem.working_bytes, side="right")
+        rows += [{int(g): 1.0, peak + int(level_of[g]): -1.0} for g in np.flatnonzero(self._allowed & (level_of > 0))]
+        rows += [{peak + at + 1: 1.0, peak + at: -1.0} for at in range(1, len(levels))]
+        rises = enumerate(np.diff(levels, prepend=0) * factor * per_byte, start=peak + 1)
+        rows.append(dict(rises) | {peak: -1.0})
         rows.append({variable: size * per_byte for variable, size in self._weights.items()} | {peak: 1.0})
         entries = [(row, column, value) for row, found in enumerate(rows) for column, value in found.items()]
         at_row, at_column, values = zip(*entries, strict=True)
-        matrix = sparse.csc_array((values, (at_row, at_column)), shape=(len(rows), peak + 1))
+        matrix = sparse.csc_array((values, (at_row, at_column)), shape=(len(rows), peak + 1 + len(levels)))
         extra = peak - problem.size
-        alone = problem.own_weight_bytes + problem.runs * problem.working_bytes <= capacity
 
         model = highspy.HighsLp()
         model.num_row_, model.num_col_ = matrix.shape
-        model.col_cost_, model.offset_ = np.append(self._costs, 0.0) * per_second, problem.cpu_seconds * per_second
-        model.col_lower_ = np.concatenate([problem.least, np.zeros(extra + 1)])
-        model.col_upper_ = np.concatenate([alone | problem.least, np.ones(extra), [_UNITS]])
+        model.col_cost_, model.offset_ = (
+            np.append(self._costs, np.zeros(1 + len(levels))) * per_second,
+            problem.cpu_seconds * per_second,
+        )
+        model.col_lower_ = np.concatenate([problem.least, np.zeros(extra + 1 + len(levels))])
+        model.col_upper_ = np.concatenate([self._allowed, np.ones(extra), [_UNITS], np.ones(len(levels))])
         model.row_lower_ = np.full(len(rows), -highspy.kHighsInf)
         model.row_upper_ = np.append(np.zeros(len(rows) - 1), _UNITS)
         model.a_matrix_.start_, model.a_matrix_.index_, model.a_matrix_.value_ = (
@@ -124,9 +160,11 @@ class _Program:
             matrix.data,
         )
         kinds = highspy.HighsVarType
-        model.integrality_ = [kinds.kInteger] * problem.size + [kinds.kContinuous] * (extra + 1)
+        model.integrality_ = (
+            [kinds.kInteger] * problem.size + [kinds.kContinuous] * (extra + 1) + [kinds.kInteger] * len(levels)
+        )
 
-        solver = _solver(model)
+        solver = _solver(model, effort / self._allowed.sum().clip(200) * min(1, 400 / self._allowed.sum()))
         solver.setSolution(problem.size, np.arange(problem.size, dtype=np.int32), start.astype(float))
         solver.run()
         found, bound = solver.getSolution(), solver.getInfo().mip_dual_bound / per_second
@@ -134,10 +172,10 @@ class _Program:
         return choice, max(bound, 0.0) if np.isfinite(bound) else None
 
 
-def _solver(model: Any) -> Any:
-    solver = highspy.Highs()
-    options = {"output_flag": False, "mip_rel_gap": _GAP, "mip_max_nodes": max(1, _WORK // model.num_col_)}
-    for option in options.items():
+def _solver(model: Any, work: float) -> Any:
+    solver, rounds = highspy.Highs(), itertools.count()
+    for option in (_OPTIONS | {"mip_max_nodes": max(1, int(_NODE_WORK * work))}).items():
         solver.setOptionValue(*option)
+    solver.cbMipInterrupt += lambda event: event.interrupt(next(rounds) > _ROUND_WORK * work)
     solver.passModel(model)
     return solver

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from .._costs import storage
+from .._costs.providers import find_provider
 from .._errors import InputError
 from .._graph.source import Model, ModelSource, read_model
 
@@ -80,6 +81,16 @@ class Plan:
     whole_latency_seconds: float
     cpu_latency_seconds: float
     bound_seconds: float | None  # The solver's proven lower bound on the latency, at best effort.
+
+    def __post_init__(self) -> None:
+        """A plan may come from a file."""
+        find_provider(self.provider)
+        if self.gpu_peak_bytes > self.budget_bytes or (self.uses_gpu and not self.arena_limit_bytes):
+            raise InputError("its peak is over its budget")
+        if self.concurrent_runs < 1 or self.cpu_threads < 1:
+            raise InputError("concurrent_runs and cpu_threads must be 1 or more")
+        if not {node.device for node in self.nodes} <= {GPU, CPU}:
+            raise InputError(f"a node's device must be {GPU} or {CPU}")
 
     @cached_property
     def placement(self) -> dict[str, str]:

@@ -104,13 +104,16 @@ def refusals(
             kinds.setdefault((node.proto.domain, node.proto.op_type, *node[1:3], ranks, *attributes), []).append(at)
     taken = _ask(provider, [nodes[same[0]] for same in kinds.values()], opsets, open_session) if kinds else []
     for same, accepted in zip(kinds.values(), taken, strict=True):
-        for at in same:
+        for at in same if accepted is not None else ():
             answers[at] = None if accepted else answers[at] or f"the provider declines this {nodes[at].proto.op_type}"
     return answers
 
 
-def _ask(provider: str, nodes: list[TypedNode], opsets: dict[str, int], open_session: OpenSession) -> list[bool]:
-    """Offer the provider one unconnected node of each kind, with no weights, and see which it takes."""
+def _ask(provider: str, nodes: list[TypedNode], opsets: dict[str, int], open_session: OpenSession) -> list[bool | None]:
+    """Offer the provider one unconnected node of each kind, with no weights, and see which it takes.
+
+    The answer is None for a node that is listed on neither side, as when it was rewritten for another layout.
+    """
     graph = onnx.GraphProto(name="probe")
     for at, node in enumerate(nodes):
         inputs = [f"in{at}.{place}" if name else "" for place, name in enumerate(node.proto.input)]
@@ -130,7 +133,8 @@ def _ask(provider: str, nodes: list[TypedNode], opsets: dict[str, int], open_ses
         raise
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
         raise VramBudgetError(f"{provider} cannot load this model's operators: {first_line(error)}") from error
-    return [f"probe{at}" in elsewhere if elsewhere else f"probe{at}" not in on_cpu for at in range(len(nodes))]
+    sides = dict.fromkeys(on_cpu, False) | dict.fromkeys(elsewhere, True)
+    return [sides.get(node.name) for node in graph.node]
 
 
 def assignment(session: Any) -> tuple[set[str], set[str]]:
