@@ -37,8 +37,8 @@ def on_device(name: str, workload: Workload) -> bool:
         close = 0 <= over <= max(MOST_OVER * trial.peak_bytes, MOST_OVER_BYTES)
         all_met &= fits and same and close
         print(
-            f"{name:9}{share:5.0%}{len(runs):5}{plan.budget_bytes / MIB:9.1f}{trial.peak_bytes / MIB:10.1f} {verdict(fits):7}"
-            f"{plan.gpu_peak_bytes / MIB:9.1f}{over / max(trial.peak_bytes, 1):+7.1%} {verdict(close):7}"
+            f"{name:9}{share:5.0%}{len(runs):5}{plan.budget_bytes / MIB:9.1f}{trial.peak_bytes / MIB:10.1f} "
+            f"{verdict(fits):7}{plan.gpu_peak_bytes / MIB:9.1f}{over / max(trial.peak_bytes, 1):+7.1%} {verdict(close):7}"
             f"{trial.difference:11.1e} {verdict(same)}",
             flush=True,
         )

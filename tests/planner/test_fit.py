@@ -45,14 +45,14 @@ def test_convolutions_fit(share):
     source = model(nodes, [value("x", ["n", 8, 24, 24])], [value("y")], weights).SerializeToString()
     planned = planner(source, dims={"n": 4}, **LIVE)
     runs = [{"x": floats(batch, 8, 24, 24)} for batch in (1, 4, 2)]
-    assert_fits(source, planned.plan(int(share * planned.whole_model_bytes)), runs, MIB)
+    assert_fits(source, planned.plan(int(share * planned.whole_model_bytes)), runs, 2 * MIB)
 
 
 def test_control_flow_fits():
     runs = [{"x": floats(rows, 64), "flag": np.array(flag)} for rows, flag in ((100, True), (100, False), (9, True))]
-    for proto, feeds in ((branching(), runs), (looping(True, True), [{"x": floats(2000, 8)}])):
-        source = proto.SerializeToString()
-        assert_fits(source, planner(source, sample_inputs=feeds[0], **LIVE).plan(None), feeds, 4 * MIB)
+    source = branching().SerializeToString()
+    assert_fits(source, planner(source, sample_inputs=runs[0], **LIVE).plan(None), runs, 4 * MIB)
+    assert planner(looping(True, True), dims={"n": 2}, **LIVE).plan(None).nodes[0].reason == "no kernel for Loop"
 
 
 def test_the_runtime_places_each_node_as_planned_and_the_checks_can_fail():

@@ -13,8 +13,7 @@ from .._sizes import KIB, MIB
 _SMALL_BUCKETS = (64, 128, 256, 512, *(KIB << power for power in range(1, 14)))
 _BUCKETS = np.array([*_SMALL_BUCKETS, *(int(mib * MIB) for mib in (12, 16, 25, 32, 42.1875, 56.25, 64, 128, 160))])
 _ARENA_GRAIN, _ARENA_DEAD_BYTES, _ARENA_RUNS = 256, 128 * MIB, 3
-# Fusions and smaller inputs change the order of requests, and so the fragments.
-_ARENA_MARGIN, _ARENA_LEAST = 1.15, 1.5
+_ARENA_LEAST = 1.5  # Times what is live.
 
 
 class Buffer(NamedTuple):
@@ -38,8 +37,13 @@ def exact(buffers: Sequence[Buffer]) -> int:
 
 
 def arena(buffers: Sequence[Buffer]) -> int:
-    """ONNX Runtime's arena, with a margin."""
-    return int(max(replay_arena(buffers) * _ARENA_MARGIN, exact(buffers) * _ARENA_LEAST))
+    """ONNX Runtime's arena, with a margin.
+
+    Fusions and smaller inputs change the order of requests. A small buffer may then split the region that the largest
+    needs, which takes a new one.
+    """
+    largest = max((buffer.size_bytes for buffer in buffers), default=0)
+    return max(replay_arena(buffers) + largest, int(exact(buffers) * _ARENA_LEAST))
 
 
 def buckets(buffers: Sequence[Buffer]) -> int:

@@ -1,6 +1,7 @@
 """Plan one model for one budget or for many, through the cache."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -97,10 +98,14 @@ class Planner:
             least, whole = self.analysis.smallest_useful_bytes, self.whole_model_bytes
             grain = MIB if whole - least > 16 * MIB else 1
             budgets = [min(whole, -(-int(least + share * (whole - least)) // grain) * grain) for share in _SWEEP_SHARES]
-        ascending, plans = sorted(set(budgets)), []
+        ascending = sorted(set(budgets))
+        plans: list[Plan] = []
         for number, budget in enumerate(ascending, start=1):
             self._progress(f"Planning budget {number} of {len(ascending)}")
-            plans.append(self.plan(budget))
+            plan = self.plan(budget)
+            if plans and plan.is_split and plans[-1].latency_seconds < plan.latency_seconds:
+                plan = dataclasses.replace(plans[-1], budget_bytes=budget, bound_seconds=None)  # It fits here too.
+            plans.append(plan)
         return tuple(plans)
 
     def _make(self, budget: int | Share | None) -> Plan:

@@ -17,10 +17,10 @@ from .problem import Choice, Problem
 
 _UNITS = 1000  # Time and memory are scaled to about this, for the solver's tolerances.
 _LEVELS, _LEVEL_RATIO = 8, 1.25
-_SOLVES, _GROUPS_SOLVED_AGAIN = 3, 400
-# The work of one solve, divided by the number of groups: branch-and-bound nodes, and the times that it asks whether to stop.
+_SOLVES, _SMALL_GROUPS = 3, 400
+# The limits on one solve, over the number of groups: branch-and-bound nodes, and checks for an interrupt.
 _NODE_WORK, _ROUND_WORK = 100_000, 250_000
-# The start is good already, so most of the search for a better one, which has no limit on its work, is left out.
+# The start is good already, so the costlier ways of looking for a better one are left out.
 _OPTIONS = {
     "output_flag": False,
     "parallel": "off",
@@ -46,7 +46,7 @@ def refine(search: Search, start: Choice, effort: float = 1.0) -> Refined:
     program = _Program(problem, allowed)
     memory = problem.memory(start if start.any() else allowed)
     best, bound = start, None
-    for attempt in range(_SOLVES if allowed.sum() <= _GROUPS_SOLVED_AGAIN else 1):
+    for attempt in range(_SOLVES if allowed.sum() <= _SMALL_GROUPS else 1):
         factor = problem.runs * memory.held_bytes / max(memory.live_bytes, 1)
         choice, proven = program.solve(room_bytes * (1 - attempt / 100), factor, best, effort / (1 + 2 * attempt))
         bound = bound if attempt else proven
@@ -164,7 +164,8 @@ class _Program:
             [kinds.kInteger] * problem.size + [kinds.kContinuous] * (extra + 1) + [kinds.kInteger] * len(levels)
         )
 
-        solver = _solver(model, effort / self._allowed.sum().clip(200) * min(1, 400 / self._allowed.sum()))
+        groups = max(200, int(self._allowed.sum()))
+        solver = _solver(model, effort / groups * min(1, _SMALL_GROUPS / groups))  # A large one's steps are slower too.
         solver.setSolution(problem.size, np.arange(problem.size, dtype=np.int32), start.astype(float))
         solver.run()
         found, bound = solver.getSolution(), solver.getInfo().mip_dual_bound / per_second
