@@ -48,11 +48,11 @@ def with_budget(trial: Trial, percent: int) -> Trial:
 
 def faults(trial: Trial, outcome: Outcome) -> list[str]:
     """Return how the outcome misses the promise of a fit."""
+    fallback = next((warning for warning in outcome.warnings if "runs on the CPU" in warning), "")
     checks = {
         f"held {outcome.peak_bytes} bytes of {trial.budget_bytes}": outcome.peak_bytes > trial.budget_bytes,
         f"differs from the CPU by {outcome.largest_error}": not (outcome.largest_error or 0) <= TOLERANCE,
-        f"planned for the GPU, but ran nothing there {outcome.warnings}": outcome.planned_bytes
-        and not outcome.gpu_nodes,
+        f"could not use the GPU: {fallback}": fallback and "nothing fits" not in fallback,
         "did not fit on its first plan": any("warm-up" in warning for warning in outcome.warnings),
     }
     return [fault for fault, found in checks.items() if found]

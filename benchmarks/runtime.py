@@ -3,6 +3,7 @@
 python -m benchmarks.runtime
 """
 
+import functools
 import json
 import logging
 import os
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,7 @@ from typing import Any
 import onnxruntime as ort
 
 import vrambudget
-from harness import models, vulkan
+from harness import cuda_provider, models, vulkan
 from vrambudget._grant import FILE_VARIABLE, Device, dump_grant
 from vrambudget._providers.catalog import CPU_PROVIDER
 from vrambudget._sizes import GIB
@@ -28,9 +30,9 @@ RUN_TARGET_PERCENT = 2
 
 _READ = """
 import sys, time
-started = time.perf_counter()
+started = time.perf_counter(), time.process_time()
 {}
-seconds = time.perf_counter() - started
+seconds = time.perf_counter() - started[0], time.process_time() - started[1]
 heavy = sorted({{"numpy", "onnx", "onnxruntime", "cuda", "pynvml"}} & sys.modules.keys())
 print(__import__("json").dumps([seconds, heavy]))
 """
@@ -41,16 +43,17 @@ def reading_a_budget(folder: Path) -> None:
     grant.write_text(dump_grant([Device("GPU-0", "0000:3b:00.0", "9.0", 6 * GIB)]))
     env = {**os.environ, FILE_VARIABLE: str(grant), "PYTHONPATH": str(Path(vrambudget.__file__).parent.parent)}
 
-    def median_ms(statement: str) -> tuple[float, list[str]]:
+    def median_ms(statement: str) -> tuple[str, list[str]]:
         # -S: the hooks of an editable install would import modules before the clock starts.
         command = [sys.executable, "-S", "-c", _READ.format(statement)]
         runs = [json.loads(subprocess.check_output(command, env=env)) for _ in range(21)]
-        return statistics.median(seconds for seconds, _ in runs) * 1000, runs[0][1]
+        wall, cpu = (statistics.median(seconds[index] for seconds, _ in runs) * 1000 for index in (0, 1))
+        return f"{wall:.1f} ms ({cpu:.1f} ms of CPU)", runs[0][1]
 
     ours, heavy = median_ms("import vrambudget; vrambudget.current_budget()")
     bare, _ = median_ms(f"import json; json.load(open({str(grant)!r}))")
     print(
-        f"import vrambudget and current_budget(): {ours:.1f} ms, against {bare:.1f} ms to import json and read the "
+        f"import vrambudget and current_budget(): {ours}, against {bare} to import json and read the "
         f"grant (target: under {IMPORT_TARGET_MS} ms). Heavy packages loaded: {', '.join(heavy) or 'none'}"
     )
 
@@ -87,6 +90,23 @@ def running(provider: str, label: str, open_plain: Callable[[Path], Any], sizes:
         compare(f"MiniLM {batch}x{length} on {label}", ours, plain, twin, feeds, seconds=12)
 
 
+def host_work_on_cuda() -> None:
+    """In a process with the stand-in CUDA runtime, whose kernels take no time, a run is the host's work alone."""
+    ort.set_default_logger_severity(3)
+    path, feeds = models.minilm(), models.WORKLOADS["minilm"].feeds(1, 16)
+    ours = vrambudget.InferenceSession(path, None, ["cuda"], budget="2GiB", sample_inputs=feeds, require_gpu=True)
+    plain = ort.InferenceSession(path, None, ["CUDAExecutionProvider"])
+    ours_us, plain_us = (
+        min(timeit.repeat(functools.partial(session.run, None, feeds), number=1, repeat=5000)) * 1e6
+        for session in (ours, plain)
+    )
+    least_ms = (ours_us - plain_us) / (RUN_TARGET_PERCENT / 100) / 1000
+    print(
+        f"run, MiniLM 1x16 on the CUDA provider with no kernels, at best: {ours_us:.0f} us, against {plain_us:.0f} us "
+        f"plain, so within {RUN_TARGET_PERCENT}% for a run of {least_ms:.1f} ms or more"
+    )
+
+
 def _options() -> Any:
     """An idle session's spinning threads would slow whichever runs next."""
     options = ort.SessionOptions()
@@ -102,6 +122,12 @@ def main() -> None:
         running(
             "cpu", "the CPU", lambda path: ort.InferenceSession(path, _options(), [CPU_PROVIDER]), [(1, 16), (8, 128)]
         )
+        if cuda_provider.is_installed():
+            script = "from benchmarks.runtime import host_work_on_cuda; host_work_on_cuda()"
+            env = os.environ | cuda_provider.provider_env(Path(folder))
+            subprocess.run([sys.executable, "-c", script], env=env, check=True)
+        else:
+            print("run on the CUDA provider was left out: `make cuda-provider` installs it")
         if vulkan.adapter_env() is None:
             print("run on a second device was left out: `make tools` installs the software adapter")
             return

@@ -15,6 +15,7 @@ from harness.driver import Driver, gpu
 from harness.native import shared_library
 
 _SITE = tools.TOOLS / "cuda-provider"
+_PROVIDER = _SITE / "onnxruntime" / "capi" / "libonnxruntime_providers_cuda.so"
 _RUNTIME = "libcudart.so.13"
 # What the provider imports from each library. The driver double lacks the `cu[A-Z]` calls that only kernels use.
 _PREFIXES = {
@@ -25,12 +26,15 @@ _PREFIXES = {
 }
 
 
+def is_installed() -> bool:
+    return _PROVIDER.exists()
+
+
 def provider_env(folder: Path) -> dict[str, str]:
     """Return the variables that give a new process `onnxruntime-gpu` and one made-up GPU, kept in `folder`."""
-    provider = _SITE / "onnxruntime" / "capi" / "libonnxruntime_providers_cuda.so"
-    if not provider.exists():
+    if not is_installed():
         tools.missing("onnxruntime-gpu", "run `make cuda-provider`")
-    imports = subprocess.check_output([tools.program("nm", "install binutils"), "-Du", provider], text=True)
+    imports = subprocess.check_output([tools.program("nm", "install binutils"), "-Du", _PROVIDER], text=True)
     env = Driver(folder, [gpu(0)]).env
     folders = [str(_build(folder, name, imports).parent) for name in _PREFIXES]
     return env | {

@@ -45,6 +45,7 @@ def test_the_first_plan_fits_and_its_estimate_is_not_under(real_workloads, name,
     trial = gpu.with_budget(real_workloads[name], percent)
     outcome = measure(trial)
     assert gpu.faults(trial, outcome) == []
+    assert outcome.gpu_nodes or percent < 100
     assert outcome.peak_bytes <= outcome.planned_bytes
 
 

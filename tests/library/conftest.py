@@ -9,7 +9,7 @@ from harness import vulkan
 from vrambudget import _log, _nvml, _shares
 from vrambudget._cli import main
 from vrambudget._grant import FILE_VARIABLE, Device, dump_grant
-from vrambudget._runtime import account
+from vrambudget._runtime import account, request
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +22,7 @@ def _a_new_process(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(_nvml, "all_gpus", list)
     monkeypatch.setattr(_log, "_given", set())
     monkeypatch.setattr(account, "_process", account._Process())
+    request._gpu_name.cache_clear()
     yield
     _shares._release_all()
 

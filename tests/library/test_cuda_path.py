@@ -11,7 +11,7 @@ import pytest
 
 from harness import vulkan
 from harness.driver import Driver, gpu
-from vrambudget import BudgetError, InferenceSession
+from vrambudget import BudgetError, InferenceSession, plan
 from vrambudget._grant import Device
 from vrambudget._planner import default_overhead_bytes
 from vrambudget._providers import catalog, listing, target
@@ -79,6 +79,13 @@ def test_the_granted_gpu_is_found_by_uuid_and_its_arena_is_capped(built_in, mode
         "cudnn_conv_algo_search": "DEFAULT",
         "use_tf32": "0",
     }
+
+
+def test_a_given_plan_brings_its_own_overhead(built_in, model, grant):
+    given = plan(model, "106MiB", shapes=SHAPES, overhead="100MiB")
+    grant(106 * MIB)
+    assert InferenceSession(model, providers=["cuda"], plan=given).plan == given
+    assert built_in.opened[-1]["gpu_mem_limit"] == str(6 * MIB)
 
 
 def test_the_callers_smaller_limit_is_planned_for(built_in, model, grant):

@@ -35,6 +35,8 @@ def command(
     request = read_request(**options)
 
     from .._explain import documents
+    from .._planner import Plan
+    from .._providers.catalog import CUDA
     from .._runtime.session import InferenceSession
     from .arrays import write_arrays
     from .progress import showing_progress
@@ -42,19 +44,24 @@ def command(
     keywords = {name: value for name, value in vars(request).items() if name != "model"}
     providers = None if provider is None else [(provider, provider_options)]
     with showing_progress():
-        if not (request.gives_sizes or plan_file):
-            _require_known_sizes(request)
-        session = InferenceSession(request.model, None, providers, plan=plan_file, require_gpu=require_gpu, **keywords)
-        outputs, seconds = _run(session, request)
+        saved = None if plan_file is None else Plan.load(plan_file)
+        # Inputs cannot be made up without sizes. The planner's error names the dimension and how to give it.
+        shapes = {} if request.sample_inputs else (saved or request.plan(0, CUDA)).input_shapes
+        session = InferenceSession(request.model, None, providers, plan=saved, require_gpu=require_gpu, **keywords)
+        outputs, seconds = _run(session, request, shapes)
         plan = session.plan
     if output:
         write_arrays(output, outputs)
-    executed = {
-        node.name: group.ep_name for group in session.get_provider_graph_assignment_info() for node in group.get_nodes()
-    }
-    nodes = Counter(group.ep_name for group in session.get_provider_graph_assignment_info() for _ in group.get_nodes())
+    groups = session.get_provider_graph_assignment_info()
+    assigned = [(node.name, group.ep_name) for group in groups for node in group.get_nodes()]
+    nodes = Counter(ep_name for _, ep_name in assigned)
     if as_json:
-        run = {"providers": nodes, "executed": executed, "seconds": seconds, "outputs": documents.outputs(outputs)}
+        run = {
+            "providers": nodes,
+            "executed": dict(assigned),
+            "seconds": seconds,
+            "outputs": documents.outputs(outputs),
+        }
         click.echo(json.dumps((documents.plan_document(plan) if plan else {}) | run, indent=2))
     else:
         from .._explain.terminal import show_run
@@ -62,21 +69,14 @@ def command(
         show_run(plan, nodes, outputs, seconds)
 
 
-def _require_known_sizes(request: Any) -> None:
-    """Inputs cannot be made up without sizes. The planner's error names the dimension and how to give it."""
-    from .._providers.catalog import CUDA
-
-    request.plan(0, CUDA)
-
-
-def _run(session: Any, request: Any) -> tuple[dict[str, Any], float]:
+def _run(session: Any, request: Any, shapes: dict[str, tuple[int, ...]]) -> tuple[dict[str, Any], float]:
     from .._log import progress
     from .._planner import describe_model
     from .._providers.catalog import first_line
     from .._runtime.feeds import largest_feeds
 
     dtypes = {name: info.dtype for name, info in describe_model(request.model).inputs.items()}
-    feeds = request.sample_inputs or largest_feeds(session.plan.input_shapes, dtypes, {})
+    feeds = request.sample_inputs or largest_feeds(shapes, dtypes, {})
     progress("Running")
     started = time.perf_counter()
     try:

@@ -17,6 +17,11 @@ def shape_of(value: Any) -> tuple[int, ...]:
     return tuple(np.shape(value))
 
 
+def as_array(value: Any) -> Any:
+    """Return a copy, which the caller cannot change afterwards."""
+    return np.array(value.numpy() if hasattr(value, "is_tensor") else value)
+
+
 def exceeds(shape: Sequence[int], planned: tuple[int, ...] | None) -> bool:
     """A wrong name or rank is left to ONNX Runtime, which explains it well."""
     return planned is not None and len(shape) == len(planned) and any(map(int.__gt__, map(int, shape), planned))

@@ -74,11 +74,14 @@ class Fitting:
         plan, provider = self.demands.plan, self.live.target.provider
         if plan is None:
             return None
+        needed_bytes = plan.gpu_peak_bytes - plan.overhead_bytes + self.live.overhead_bytes
         if plan.provider != provider.ep_name:
             warn(f"The plan is for {plan.provider}, but {provider.ep_name} runs here, so the model is planned again")
-        elif plan.gpu_peak_bytes > self.live.room_bytes:
-            needs, room = format_size(plan.gpu_peak_bytes), format_size(self.live.room_bytes)
+        elif needed_bytes > self.live.room_bytes:
+            needs, room = format_size(needed_bytes), format_size(self.live.room_bytes)
             warn(f"The plan needs {needs}, but {room} of the budget is left, so the model is planned again")
+        elif not plan.uses_gpu:
+            raise UnavailableError("the given plan puts nothing on the GPU: plan again with a larger budget")
         elif plan.concurrent_runs < self.request.concurrent_runs:
             warn(f"The plan is for concurrent_runs={plan.concurrent_runs}, so the model is planned again")
         else:

@@ -67,6 +67,8 @@ def _load_on_gpu(request: Request, demands: Demands, choice: Choice, budget: Bud
         if read_grant() is None:
             budget = find_budget(request.budget, uuid)
         device = next((each for each in budget.devices if (each.uuid or "").endswith(uuid)), device)
+    if demands.plan and demands.plan.provider == choice.provider.ep_name and request.overhead is None:
+        request = dataclasses.replace(request, overhead=f"{demands.plan.overhead_bytes}B")
     live = claim(request, choice, budget, device, wait=True)
     if limit_bytes := callers_limit(choice):
         live = live._replace(room_bytes=min(live.room_bytes, live.overhead_bytes + limit_bytes))

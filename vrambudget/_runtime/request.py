@@ -1,5 +1,6 @@
 """What a caller asks to have planned, checked once and handed to the planner as often as needed."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -93,5 +94,9 @@ class Request:
 
 def default_profile(device: Device | None) -> HardwareProfile:
     """Return the speeds that are usual for the device's model of GPU."""
-    names = [gpu.name for gpu in _nvml.all_gpus() if gpu.uuid == device.uuid] if device and device.uuid else []
-    return _planner.profile_for(names[0] if names else None)
+    return _planner.profile_for(_gpu_name(device.uuid) if device and device.uuid else None)
+
+
+@functools.cache
+def _gpu_name(uuid: str) -> str | None:
+    return next((gpu.name for gpu in _nvml.all_gpus() if gpu.uuid == uuid), None)

@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import onnxruntime as ort
 
 from .._errors import BudgetError, InputError, InputTooLargeError, WorkerError
@@ -18,7 +17,7 @@ from .._providers.catalog import WEBGPU, Choice, Providers, first_line, parse_ch
 from .._providers.target import is_out_of_memory
 from .account import FORK_REMEDY, exclusive
 from .binding import CheckedBinding
-from .feeds import PlannedShapes, check_feeds, covering
+from .feeds import PlannedShapes, as_array, check_feeds, covering
 from .fitting import Demands, Loaded
 from .loader import cpu_plan, load
 from .request import Effort, Model, Request, Shapes
@@ -227,7 +226,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
             shapes = covering(feeds, self._shapes)
             if shapes != self._shapes:  # Else another thread has just done it.
                 warn("An input is larger than planned, so the model is planned and loaded again")
-                samples = {name: np.array(value) for name, value in feeds.items()}
+                samples = {name: as_array(value) for name, value in feeds.items()}
                 request = dataclasses.replace(self._request, shapes=shapes, dims=None, sample_inputs=samples)
                 self._reload(request, dataclasses.replace(self._demands, plan=None), self._choices)
 
