@@ -22,6 +22,7 @@ class Accounts:
         self.settings = settings
         self.mode: Mode = "observe"
         self.paused = False
+        self.resumed_seconds = float("-inf")  # a pause lets the hardware change, so no earlier reading counts
         self.gpus: dict[str, Gpu] = {}
         self.edits: Mapping[str, Edits | RefusedError] = {}  # what gives a container each GPU, or why nothing does
         self._ledger = ledger
@@ -40,7 +41,7 @@ class Accounts:
         }
 
     def stale(self, now_seconds: float) -> bool:
-        if self._reading is None or self.paused:
+        if self._reading is None or self.paused or self._reading.monotonic_seconds < self.resumed_seconds:
             return True
         return now_seconds - self._reading.monotonic_seconds > self.settings.stale_after_seconds
 

@@ -44,6 +44,8 @@ class Allocator:
         with self._lock:
             accounts = self._accounts
             if (settings, mode, paused) != (accounts.settings, accounts.mode, accounts.paused):
+                if accounts.paused and not paused:
+                    accounts.resumed_seconds = self._clock()
                 accounts.settings, accounts.mode, accounts.paused = settings, mode, paused
                 self._changed()
 

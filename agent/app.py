@@ -104,6 +104,8 @@ class Agent:
             not_alive = str(self._reader.error)
         elif time.monotonic() - self._turned_seconds > STUCK_SECONDS:
             not_alive = "the main loop is stuck: check that the state directory's disk answers"
+        elif path := self._loop.deaf_socket():
+            not_alive = f"{path} does not answer"
 
         snapshot = self._allocator.snapshot()
         not_ready = not_alive or self._loop.problem

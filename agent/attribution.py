@@ -32,7 +32,9 @@ def other_plugin_holders(gpus: Collection[Gpu], listing: Listing) -> dict[str, s
     """Return who holds each GPU through another plugin. An id that names no GPU may mean any, and so holds all."""
     named: dict[str, list[Gpu]] = defaultdict(list)
     for gpu in gpus:
-        numbered = () if gpu.parent_uuid else (f"{gpu.index}", f"nvidia{gpu.minor}", f"gpu-{gpu.minor}")
+        # NVIDIA's DRA driver may name a GPU by its index or by its minor number, so such a name holds both.
+        numbers = (f"{gpu.index}", f"nvidia{gpu.minor}", f"gpu-{gpu.index}", f"gpu-{gpu.minor}")
+        numbered = () if gpu.parent_uuid else numbers
         for name in filter(None, (gpu.uuid, gpu.parent_uuid, *gpu.aliases, *numbered)):
             named[name].append(gpu)
     holders: dict[str, set[ContainerRef]] = defaultdict(set)

@@ -102,7 +102,9 @@ class Holdings:
         self._last_listed = {n: at for n, at in self._last_listed.items() if n in absent}
         self._last_listed |= dict.fromkeys(listed, now_seconds)
         self._absent_since = {name: self._absent_since.get(name, now_seconds) for name in absent}
-        self._settled_on = None if absent else (dict(self._ledger.grants), kubelet_started_seconds)
+        self._settled_on = (
+            None if absent or not self._ledger.is_open else (dict(self._ledger.grants), kubelet_started_seconds)
+        )
 
         shown = lifetime.shown_ids(listing)
         unrecorded = {

@@ -1,6 +1,7 @@
 """One turn of the agent: follow the node's labels, the kubelet's listing and the last reading, and keep serving."""
 
 import logging
+from pathlib import Path
 
 from . import units
 from .allocator import Allocator
@@ -62,8 +63,8 @@ class Loop:
             self._notices.report("pause", f"Paused, with the driver released: {pause}")
         else:
             self._notices.clear("pause", "No longer paused")
-        self._reader.configure(settings, pause is not None)
         if self._reader.thread.ident is None:
+            self._reader.configure(settings, pause is not None)
             self._open_ledger_if_there()
             self._reader.thread.start()
         if not self._reader.tried:
@@ -74,13 +75,13 @@ class Loop:
             raise self._reader.error
         mode = self._choose_mode(settings, snapshot)
         self._allocator.configure(settings, mode, pause is not None)
+        self._reader.configure(settings, pause is not None)  # second, so that its next reading is of use
         self._allocator.tick()
         if self._cluster and not self.configured:
             self.configured = True
             self._cluster.node.labeller.wake()
         due_seconds = self._tracker.poll() if snapshot.budgets or self._ledger.grants else IDLE_SECONDS
 
-        snapshot = self._allocator.snapshot()
         plugin_problem = self._plugins.maintain(self._resource(mode, snapshot))
         self.problem = self._maintain_dra(mode) or plugin_problem
         if plugin_problem:
@@ -88,6 +89,7 @@ class Loop:
         else:
             self._notices.clear("plugin", "The kubelet has the device plugin again")
         self._announcer.problems("LedgerProblem", self._allocator.ledger_problems())
+        snapshot = self._allocator.snapshot()
         if snapshot is not self._reviewed:
             self._announcer.review(snapshot)
             self._reviewed = snapshot
@@ -98,6 +100,11 @@ class Loop:
         if plugin_problem:
             return QUICK_SECONDS  # a restarted kubelet fails pods that it admits before we register
         return due_seconds
+
+    def deaf_socket(self) -> Path | None:
+        """Return a socket of ours on which the kubelet would get no answer."""
+        servers = [*self._plugins.servers(), *(self._dra.servers if self._dra else ())]
+        return next((server.path for server in servers if not server.answers()), None)
 
     def stop(self) -> None:
         self._plugins.stop()

@@ -22,6 +22,9 @@ from .slices import Slices
 COLLECT_SECONDS = 60
 RESTORE_SECONDS = 10
 
+_UNPREPARE = "/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin/NodeUnprepareResources"  # harmless with no claims
+_GET_INFO = "/pluginregistration.Registration/GetInfo"
+
 
 class Registration(registration_pb2_grpc.RegistrationServicer):
     """The kubelet finds this socket by itself, and asks where the driver is."""
@@ -49,9 +52,12 @@ class DraDriver:
         self, settings: Settings, allocator: Allocator, cluster: Cluster, announcer: Announcer, notices: Notices
     ) -> None:
         self._claims = Claims(allocator, cluster, announcer, settings.cdi_dir)
-        self._server = SocketServer(settings.dra_plugin_dir / "dra.sock", self._add_claims)
+        self._server = SocketServer(settings.dra_plugin_dir / "dra.sock", self._add_claims, _UNPREPARE)
         self._registration = Registration(self._server.path)
-        self._registry = SocketServer(settings.plugin_registry_dir / f"{DRA_DRIVER}-reg.sock", self._add_registration)
+        self._registry = SocketServer(
+            settings.plugin_registry_dir / f"{DRA_DRIVER}-reg.sock", self._add_registration, _GET_INFO
+        )
+        self.servers = (self._server, self._registry)
         self._slices = Slices(cluster, allocator.claimable, notices)
         self._collector = Worker("read ResourceClaims", self._claims.collect, notices)
         self._restored_seconds = float("-inf")

@@ -39,6 +39,7 @@ class Mirror(Generic[T]):
         self._keep = keep
         self._changed = changed
         self._lock = threading.Lock()
+        self._followed_to = -1  # the version of the last list or deletion
         self._versions: dict[str, int] = {}
         self._resume_from: str | None = None
         self._first_list = True
@@ -52,10 +53,10 @@ class Mirror(Generic[T]):
         return self.items is not None or self.worker.error is not None
 
     def put(self, item: Json) -> None:
-        """Take in an object, unless a later state of it is known: the reply to a write may overtake the watch."""
+        """Take in an object, unless a later state is known: a write's reply and the watch can overtake each other."""
         uid = item["metadata"]["uid"]
         with self._lock:
-            if self.items is None or _version(item) <= self._versions.get(uid, -1):
+            if self.items is None or _version(item) <= max(self._followed_to, self._versions.get(uid, -1)):
                 return
             self._versions[uid] = _version(item)
             kept = self._keep(item)
@@ -79,6 +80,7 @@ class Mirror(Generic[T]):
         self._first_list = False
         found = {item["metadata"]["uid"]: item for item in reply.get("items") or ()}
         with self._lock:
+            self._followed_to = _version(reply)
             self._versions = {uid: _version(item) for uid, item in found.items()}
             self.items = {uid: self._keep(item) for uid, item in found.items()}
         self._changed()
@@ -99,6 +101,7 @@ class Mirror(Generic[T]):
                 item = event["object"]
                 version = item["metadata"]["resourceVersion"]
                 if event["type"] == "DELETED":
+                    self._followed_to = _version(item)
                     self.remove(item["metadata"]["uid"])
                 elif event["type"] != "BOOKMARK":
                     self.put(item)

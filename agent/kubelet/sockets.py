@@ -10,6 +10,7 @@ import grpc
 from ..errors import AgentError
 
 MAX_PATH_BYTES = 107
+PROBE_SECONDS = 8
 _WORKERS = 8
 
 
@@ -45,7 +46,8 @@ def describe(error: grpc.RpcError) -> str:
 class SocketServer:
     """A gRPC server that serves again when its socket is deleted, as a starting kubelet does."""
 
-    def __init__(self, path: Path, add_services: Callable[[grpc.Server], None]) -> None:
+    def __init__(self, path: Path, add_services: Callable[[grpc.Server], None], harmless_method: str) -> None:
+        self._harmless_method = harmless_method
         self.path = path.absolute()
         self._add_services = add_services
         self._pool = ThreadPoolExecutor(_WORKERS, thread_name_prefix="grpc")
@@ -68,6 +70,15 @@ class SocketServer:
             raise AgentError(f"cannot serve on {self.path}: mount its directory from the host, writable") from error
         server.start()
         self._server, self._identity = server, identity(self.path)
+        return True
+
+    def answers(self) -> bool:
+        """Make a call as the kubelet would. A socket that is gone is no failure, since `ensure` brings it back."""
+        try:
+            with dial(self.path) as channel:
+                channel.unary_unary(self._harmless_method)(b"", timeout=PROBE_SECONDS)
+        except grpc.RpcError as error:
+            return error.code() != grpc.StatusCode.DEADLINE_EXCEEDED
         return True
 
     def stop(self, grace_seconds: float | None = None) -> None:

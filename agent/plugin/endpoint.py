@@ -21,16 +21,17 @@ class Endpoint:
         self.service = service
         self._resource = resource
         self._kubelet_socket = directory / "kubelet.sock"
-        self._server = SocketServer(
+        self.server = SocketServer(
             directory / f"vrambudget-{resource.rpartition('/')[2]}.sock",
             lambda server: rpc.add_DevicePluginServicer_to_server(service, server),
+            "/v1beta1.DevicePlugin/GetDevicePluginOptions",
         )
         self._registered_with: Identity | None = None
         self._registered_seconds = 0.0
 
     def maintain(self) -> None:
         """Serve and register again if need be. The kubelet opens one stream for each registration, and no second."""
-        if self._server.ensure():
+        if self.server.ensure():
             self._registered_with = None
         kubelet = identity(self._kubelet_socket)
         if kubelet is None:
@@ -39,7 +40,7 @@ class Endpoint:
         if kubelet == self._registered_with and (self.service.streaming or expected):
             return
         request = pb.RegisterRequest(
-            version="v1beta1", endpoint=self._server.path.name, resource_name=self._resource, options=OPTIONS
+            version="v1beta1", endpoint=self.server.path.name, resource_name=self._resource, options=OPTIONS
         )
         try:
             with dial(self._kubelet_socket) as channel:
@@ -53,4 +54,4 @@ class Endpoint:
 
     def stop(self) -> None:
         self.service.close()
-        self._server.stop(grace_seconds=1)
+        self.server.stop(grace_seconds=1)

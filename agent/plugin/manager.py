@@ -8,6 +8,7 @@ from ..allocator import Allocator
 from ..announce import Announcer
 from ..errors import AgentError
 from ..kube.node import OwnNode
+from ..kubelet.sockets import SocketServer
 from ..notices import log
 from ..tracker import Tracker
 from .endpoint import Endpoint
@@ -50,6 +51,9 @@ class DevicePlugins:
             except AgentError as error:
                 problem = f"cannot offer {resource}: {error}"
         return problem
+
+    def servers(self) -> list[SocketServer]:
+        return [endpoint.server for endpoint in list(self._endpoints.values())]
 
     def stop(self) -> None:
         """Withdraw everything, and let the scheduler know: until an agent is back, the kubelet fails new pods."""

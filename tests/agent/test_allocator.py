@@ -271,3 +271,13 @@ def test_claims_may_have_the_capacity_less_device_plugin_grants(tmp_path):
     desk.read(after=5)
     assert [size // GIB for _, size in desk.allocator.claimable()] == [7]
     assert desk.allocator.offer(RESOURCE) == fit.Offer(live=ids(0, 4))
+
+
+def test_a_reading_from_before_a_pause_grants_nothing_after_it(tmp_path):
+    desk = Desk(tmp_path, 24)
+    desk.allocator.configure(desk.settings, desk.mode, paused=True)
+    desk.now += 1
+    desk.allocator.configure(desk.settings, desk.mode, paused=False)
+    assert desk.allocator.offer(RESOURCE).free == 0
+    desk.read()
+    assert desk.allocator.offer(RESOURCE).free == 24
