@@ -38,8 +38,8 @@ def on_device(name: str, workload: Workload) -> bool:
         all_met &= fits and same and close
         print(
             f"{name:9}{share:5.0%}{len(runs):5}{plan.budget_bytes / MIB:9.1f}{trial.peak_bytes / MIB:10.1f} "
-            f"{verdict(fits):7}{plan.gpu_peak_bytes / MIB:9.1f}{over / max(trial.peak_bytes, 1):+7.1%} {verdict(close):7}"
-            f"{trial.difference:11.1e} {verdict(same)}",
+            f"{verdict(fits):7}{plan.gpu_peak_bytes / MIB:9.1f}{over / max(trial.peak_bytes, 1):+7.1%} "
+            f"{verdict(close):7}{trial.difference:11.1e} {verdict(same)}",
             flush=True,
         )
     return all_met

@@ -128,3 +128,10 @@ def test_a_slower_cpu_makes_a_split_slower():
     slow = dataclasses.replace(PROFILE, cpu_flops=PROFILE.cpu_flops / 8)
     usual, slower = (planner(chain(), dims={"batch": 512}, profile=p).plan(2 * MIB) for p in (PROFILE, slow))
     assert slower.slowdown > 2 * usual.slowdown
+
+
+def test_a_repeated_node_takes_the_side_of_its_twin():
+    nodes = [node("Gather", "table,ids", "a"), node("Gather", "table,ids", "b"), node("MatMul", "a,w", "c")]
+    weights = [weight("table", 8192, 256), weight("w", 256, 256)]
+    proto = model([*nodes, node("Sub", "c,b", "y")], [value("ids", [256], TensorProto.INT64)], [value("y")], weights)
+    assert planner(proto).plan(4 * MIB).placement == {"a": "cpu", "b": "cpu", "c": "gpu:0", "y": "gpu:0"}

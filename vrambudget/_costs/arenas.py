@@ -67,7 +67,8 @@ def replay_arena(buffers: Sequence[Buffer]) -> int:
     events += [(buffer.last, True, index) for index, buffer in enumerate(buffers) if buffer.size_bytes]
     events.sort()
     sizes = [-(-buffer.size_bytes // _ARENA_GRAIN) * _ARENA_GRAIN for buffer in buffers]
-    pool, taken = _Arena(), {}
+    pool = _Arena()
+    taken: dict[int, tuple[int, int]] = {}
     for _ in range(_ARENA_RUNS):
         before = pool.held_bytes
         for _, ends, index in events:

@@ -7,7 +7,7 @@ import os
 import types
 import typing
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -51,7 +51,7 @@ def parse(content: bytes, label: str, kind: str, cls: type[T]) -> T:
             raise ValueError(f'it lacks "format": "vrambudget {kind}"')
         version = _reader(int)(document.get("version"))
         if version == VERSION:
-            return typing.cast(T, _reader(cls)(document))
+            return typing.cast(T, _reader(typing.cast(Hashable, cls))(document))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{label} is not a valid {kind} ({error}): make it again") from None
     raise InputError(f"{label} is a {kind} of version {version}, not {VERSION}: upgrade vrambudget or make it again")

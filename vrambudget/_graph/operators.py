@@ -74,7 +74,7 @@ class Operators:
 
     def outputs(self, node: onnx.NodeProto, kind: object, inputs: Sequence[Tensor | None]) -> Outputs:
         """`kind` is equal for nodes that do the same to the same inputs."""
-        specs = [tensor and tensor.spec for tensor in inputs]
+        specs = [tensor.spec if tensor else None for tensor in inputs]
         if node.op_type in _MAKE_SEQUENCES:
             parts = [spec for spec in specs if spec]
             element_type = parts[0].element_type if parts else attribute(node, "dtype", TensorProto.FLOAT)
@@ -141,7 +141,8 @@ class Operators:
             name: Spec(TensorProto.FLOAT, spec.shape) if spec.element_type == half else spec
             for name, spec in given.items()
         }
-        for inputs, renamed in [(given, {})] + ([(widened, {TensorProto.FLOAT: half})] if half else []):
+        questions: list[tuple[dict[str, Spec], dict[int, int]]] = [(given, {})]
+        for inputs, renamed in [*questions, (widened, {int(TensorProto.FLOAT): half})] if half else questions:
             with contextlib.suppress(Exception):  # ONNX Runtime's errors share no narrower base.
                 outputs = cpu_session(self._alone(node, inputs, fixed=True), quiet_options()).get_outputs()
                 # It reports an unknown rank as it does a scalar, so neither is believed.

@@ -18,7 +18,7 @@ TYPE_NAMES = {number: name.lower() for name, number in TensorProto.DataType.item
 HALF_TYPES = frozenset({TensorProto.FLOAT16, TensorProto.BFLOAT16})
 _ODD_BITS = {"string": 256, "int4": 4, "uint4": 4, "float4e2m1": 4, "int2": 2, "uint2": 2}
 # The elements up to which a value is kept, because it may decide a shape.
-_KEPT_ELEMENTS = {
+_KEPT_ELEMENTS: dict[int, int] = {
     TensorProto.INT64: 1024,
     TensorProto.INT32: 1024,
     TensorProto.BOOL: 1024,

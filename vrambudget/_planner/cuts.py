@@ -72,7 +72,7 @@ def smallest_useful(problem: Problem, network: Network) -> Choice:
         def taking(count: int) -> Choice:
             return network.cut(0.0, problem.least, np.isin(np.arange(problem.size), ordered[:count]))
 
-        return taking(bisect.bisect_left(range(len(ordered)), True, key=lambda count: taking(count).any()))
+        return taking(bisect.bisect_left(range(len(ordered)), True, key=lambda count: bool(taking(count).any())))
 
     if problem.least.any() or not problem.size:
         return problem.least

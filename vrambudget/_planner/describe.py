@@ -33,11 +33,15 @@ def node_plans(graph: Graph, problem: Problem, choice: Choice, room_bytes: int) 
 
 
 def _wanted_on_gpu(graph: Graph, sides: dict[Node, bool]) -> set[Tensor]:
-    """Return what the GPU's nodes read, and what that is folded from."""
-    wanted = {tensor for node, on_gpu in sides.items() if on_gpu for tensor in node.reads}
+    """Return what the GPU's nodes make, the weights that they read, and what those are folded from.
+
+    So a repeated node takes the side of the one that it repeats, since ONNX Runtime may keep either.
+    """
+    on_gpu = [node for node, side in sides.items() if side]
+    wanted = {tensor for node in on_gpu for tensor in (*node.writes, *(t for t in node.reads if t.weight))}
     for node in reversed(graph.nodes):
         if node.folded and not wanted.isdisjoint(node.writes):
-            wanted.update(node.reads)
+            wanted.update(tensor for tensor in node.reads if tensor.weight)
     return wanted
 
 

@@ -164,8 +164,8 @@ class _Program:
             [kinds.kInteger] * problem.size + [kinds.kContinuous] * (extra + 1) + [kinds.kInteger] * len(levels)
         )
 
-        groups = max(200, int(self._allowed.sum()))
-        solver = _solver(model, effort / groups * min(1, _SMALL_GROUPS / groups))  # A large one's steps are slower too.
+        count = max(200, int(self._allowed.sum()))
+        solver = _solver(model, effort / count * min(1, _SMALL_GROUPS / count))  # A large one's steps are slower too.
         solver.setSolution(problem.size, np.arange(problem.size, dtype=np.int32), start.astype(float))
         solver.run()
         found, bound = solver.getSolution(), solver.getInfo().mip_dual_bound / per_second

@@ -36,7 +36,7 @@ def find_rules(
 
 def _typed(node: Node) -> kernels.TypedNode:
     inputs, outputs = (tuple(t.spec.element_type if t else 0 for t in side) for side in (node.inputs, node.outputs))
-    return kernels.TypedNode(node.proto, inputs, outputs, tuple(tensor and tensor.spec.shape for tensor in node.inputs))
+    return kernels.TypedNode(node.proto, inputs, outputs, tuple(t.spec.shape if t else None for t in node.inputs))
 
 
 def _shape_arithmetic(flows: Flows) -> set[int]:
