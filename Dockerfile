@@ -4,14 +4,16 @@ ARG BASE_IMAGE=docker.io/library/python:3.13-slim
 
 FROM ${BASE_IMAGE} AS dependencies
 COPY requirements/agent.lock /tmp/
-# What is removed, about 100 MB, is the Kubernetes client's typed and async APIs, and the bindings of CUDA toolkit
-# libraries. The last stage imports the whole agent, so the build fails if one of them comes into use.
+# What is removed, about 110 MB, comes with a dependency but is never loaded: the Kubernetes client's typed and async
+# APIs, the bindings of CUDA toolkit libraries, and rich's syntax colouring. The last stage imports the whole agent, so
+# the build fails if one of them comes into use.
 RUN python3 -m venv --without-pip /opt/vrambudget \
     && python3 -m pip --python /opt/vrambudget/bin/python install --quiet --no-cache-dir --no-compile \
         --no-deps --only-binary=:all: --require-hashes --requirement /tmp/agent.lock \
     && cd /opt/vrambudget/lib/python3*/site-packages \
-    && rm -r kubernetes/aio aiohttp* kubernetes/client/api/*_api.py kubernetes/client/models/*v[0-9]*.py \
-    && rm -f cuda/bindings/runtime.* cuda/bindings/nvml.* cuda/bindings/*.pxd
+    && rm -r kubernetes/client/api/*_api.py kubernetes/client/models/*v[0-9]*.py \
+        kubernetes/aio aio* frozenlist* multidict* propcache* yarl* pygments* cuda/bindings/_v2 \
+    && find cuda/bindings -name '*.so' ! -name '*driver.*' ! -name 'utils.*' ! -name '_fast_enum.*' -delete
 
 FROM dependencies AS package
 COPY pyproject.toml README.md LICENSE /src/

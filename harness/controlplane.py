@@ -116,7 +116,9 @@ class CommandError(Exception):
 class ControlPlane(Client):
     """A context manager that starts the control plane. It is also the administrator's client."""
 
-    def __init__(self, *, consumable_capacity: bool = True) -> None:
+    def __init__(self, *, consumable_capacity: bool = True, tunnel: Path | None = None) -> None:
+        """`tunnel` is the Unix socket of an HTTP CONNECT proxy through which to reach kubelets and pods."""
+        self._tunnel = tunnel
         self._gate = f"--feature-gates=DRAConsumableCapacity={str(consumable_capacity).lower()}"
         self._stack = ExitStack()
         self._children: dict[str, subprocess.Popen[bytes]] = {}
@@ -218,8 +220,21 @@ class ControlPlane(Client):
             *("--authorization-mode=RBAC", "--token-auth-file=tokens.csv", "--allow-privileged=true"),
             *("--disable-admission-plugins=TaintNodesByCondition", f"--service-account-issuer={self.url}"),
             *("--service-account-key-file=sa.key", "--service-account-signing-key-file=sa.key"),
+            *self._tunnel_flags(),
         )
         self._wait_until_served("/readyz")
+
+    def _tunnel_flags(self) -> list[str]:
+        if not self._tunnel:
+            return []
+        connection = {"proxyProtocol": "HTTPConnect", "transport": {"uds": {"udsName": str(self._tunnel)}}}
+        config = {
+            "apiVersion": "apiserver.k8s.io/v1beta1",
+            "kind": "EgressSelectorConfiguration",
+            "egressSelections": [{"name": "cluster", "connection": connection}],
+        }
+        (self.directory / "egress.json").write_text(json.dumps(config))
+        return ["--egress-selector-config-file=egress.json"]
 
     def _start_controllers(self) -> None:
         common = (self._gate, f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0")

@@ -40,7 +40,7 @@ def build(source: Path) -> tuple[Path, Path]:
     return next(dist.glob("*.tar.gz")), next(dist.glob("*.whl"))
 
 
-def run_main_job(environment: Path) -> None:
+def run_main_job(environment: Path, *, with_runtime: bool = True) -> None:
     """The installed agent grants memory on a simulated GPU. The installed library plans and runs a model in it."""
     agent, library = environment / "bin" / "vrambudget-agent", environment / "bin" / "vrambudget"
     with tempfile.TemporaryDirectory(prefix="vb") as name, Kubelet(Path(name)) as kubelet:
@@ -61,8 +61,9 @@ def run_main_job(environment: Path) -> None:
         plan = json.loads(in_pod("plan", "model.onnx", f"--overhead={2 * 2**30 - 5 * 2**19}B", "--json"))
         assert plan["gpu_peak_bytes"] <= plan["budget_bytes"] == 2 * 2**30 < plan["whole_model_bytes"], plan
         assert "cpu" in plan["placement"].values(), plan
-        in_pod("run", "model.onnx", "--output=output.npz")
-        np.testing.assert_array_equal(np.load(directory / "output.npz")[f"x{_LAYERS}"], 2.0**_LAYERS)
+        if with_runtime:
+            in_pod("run", "model.onnx", "--output=output.npz")
+            np.testing.assert_array_equal(np.load(directory / "output.npz")[f"x{_LAYERS}"], 2.0**_LAYERS)
 
 
 def _doubling_model() -> onnx.ModelProto:

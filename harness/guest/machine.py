@@ -32,8 +32,7 @@ mount --mkdir --bind /var/lib/containers/containerd /var/lib/containerd
 
 
 class Guest:
-    def __init__(self, directory: Path, ssh_port: int, kubelet_port: int) -> None:
-        self.kubelet_port = kubelet_port  # the same on both sides, so that `kubectl logs` and `exec` work
+    def __init__(self, directory: Path, ssh_port: int) -> None:
         options = {
             "BatchMode": "yes",
             "ConnectTimeout": "30",
@@ -45,12 +44,12 @@ class Guest:
             "IdentityFile": disk.system() / "key",
             "UserKnownHostsFile": disk.system() / "known_hosts",
         }
-        self._ssh = [program("ssh", disk.APT_REMEDY), "-F", "none", "-p", str(ssh_port), "root@127.0.0.1"]
-        self._ssh += [f'-o{name}="{value}"' for name, value in options.items()]
+        self.ssh = [program("ssh", disk.APT_REMEDY), "-F", "none", "-p", str(ssh_port), "root@127.0.0.1"]
+        self.ssh += [f'-o{name}="{value}"' for name, value in options.items()]
 
     def run(self, script: str, stdin: bytes = b"") -> str:
         """Run shell commands as root, stop at the first that fails, and return their output."""
-        command = [*self._ssh, shlex.join(["bash", "-euo", "pipefail", "-c", script])]
+        command = [*self.ssh, shlex.join(["bash", "-euo", "pipefail", "-c", script])]
         result = subprocess.run(command, input=stdin, capture_output=True)
         if result.returncode:
             raise CommandError(f"{script}\n{(result.stdout + result.stderr).decode(errors='replace')[-4000:]}")
@@ -68,7 +67,7 @@ class Guest:
         self.run("tar -C / -x --touch", archive.getvalue())
 
     def answers(self) -> bool:
-        return subprocess.run([*self._ssh, "true"], stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
+        return subprocess.run([*self.ssh, "true"], stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
 
 
 @contextmanager
@@ -82,8 +81,7 @@ def boot() -> Iterator[Guest]:
     with tempfile.TemporaryDirectory(prefix="vb-guest-") as name:
         directory = Path(name)
         disk.make_inputs(directory / "inputs.img")
-        ports = ssh_port, kubelet_port = free_ports(2)
-        forwards = (f"hostfwd=tcp:127.0.0.1:{port}-:{to}" for port, to in zip(ports, (22, kubelet_port), strict=True))
+        (ssh_port,) = free_ports(1)
         command = [
             # One CPU: on a busy host, two spend most of their time waiting for each other.
             # Nehalem has no AVX, which is slower to emulate than the plain code that programs fall back on.
@@ -94,10 +92,10 @@ def boot() -> Iterator[Guest]:
             *("-device", "nvme,drive=root,serial=root"),
             *("-drive", f"file={directory}/inputs.img,format=raw,if=virtio,readonly=on"),
             *("-drive", f"file={system}/layers.img,format=raw,if=virtio"),
-            *("-nic", ",".join(["user", "model=virtio-net-pci", "ipv6=off", *forwards])),
+            *("-nic", f"user,model=virtio-net-pci,ipv6=off,hostfwd=tcp:127.0.0.1:{ssh_port}-:22"),
         ]
         with child(command, console) as process:
-            guest = Guest(directory, ssh_port, kubelet_port)
+            guest = Guest(directory, ssh_port)
 
             def booted() -> bool:
                 if process.poll() is not None:

@@ -7,8 +7,7 @@ from ..controlplane import SERVICE_IP, ControlPlane, Object, kubeconfig_text
 from . import image
 from .machine import ADDRESS, HOST_LOOPBACK, Guest
 
-# The API server reaches a kubelet by its node's name, and QEMU forwards the port from the host's loopback.
-NAME = "localhost"
+NAME = "localhost"  # the API server dials a kubelet by its node's name, through the tunnel
 
 _POD_NETWORK = "10.244.0.0/24"
 
@@ -37,20 +36,17 @@ ExecStart=/inputs/kubelet --config=/etc/kubernetes/kubelet.json --kubeconfig=/et
     --hostname-override={NAME} --node-ip={ADDRESS} --v=2
 """
 
-
-def _kubelet_config(port: int) -> Object:
-    """Whatever bears on device plugins, DRA and the Node's status is left at its default."""
-    return {
-        "apiVersion": "kubelet.config.k8s.io/v1beta1",
-        "kind": "KubeletConfiguration",
-        "port": port,
-        "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
-        "authorization": {"mode": "AlwaysAllow"},
-        "cgroupDriver": "systemd",
-        "featureGates": {"DRAConsumableCapacity": True},
-        "runtimeRequestTimeout": "10m",
-        "registerWithTaints": [{"key": "nvidia.com/gpu", "value": "present", "effect": "NoSchedule"}],
-    }
+# Whatever bears on device plugins, DRA and the Node's status is left at its default.
+_KUBELET = {
+    "apiVersion": "kubelet.config.k8s.io/v1beta1",
+    "kind": "KubeletConfiguration",
+    "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
+    "authorization": {"mode": "AlwaysAllow"},
+    "cgroupDriver": "systemd",
+    "featureGates": {"DRAConsumableCapacity": True},
+    "runtimeRequestTimeout": "10m",
+    "registerWithTaints": [{"key": "nvidia.com/gpu", "value": "present", "effect": "NoSchedule"}],
+}
 
 
 def join(guest: Guest, plane: ControlPlane) -> None:
@@ -60,7 +56,7 @@ def join(guest: Guest, plane: ControlPlane) -> None:
             "/etc/cni/net.d/pods.conflist": json.dumps(_CNI),
             "/etc/kubernetes/ca.crt": plane.ca_file.read_text(),
             "/etc/kubernetes/kubeconfig": kubeconfig_text(f"https://{SERVICE_IP}", "ca.crt", plane.token),
-            "/etc/kubernetes/kubelet.json": json.dumps(_kubelet_config(guest.kubelet_port)),
+            "/etc/kubernetes/kubelet.json": json.dumps(_KUBELET),
             "/etc/systemd/system/kubelet.service": _KUBELET_UNIT,
         }
     )

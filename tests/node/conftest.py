@@ -1,15 +1,16 @@
 import pytest
 
-from harness.controlplane import CommandError
+from harness.controlplane import CommandError, ControlPlane
 from harness.driver import Driver, gpu
 from harness.guest import image, machine, node
 from harness.guest.site import Site
+from harness.guest.tunnel import tunnel
 
 
 @pytest.fixture(scope="session")
-def site(control_plane, tmp_path_factory):
+def site(tmp_path_factory):
     """A real node with two 24 GiB GPUs, which are the driver doubles'. Its logs end up in .cache/guest/logs."""
-    with machine.boot() as guest:
+    with machine.boot() as guest, tunnel(guest) as socket, ControlPlane(tunnel=socket) as control_plane:
         try:
             image.build(guest)
             node.join(guest, control_plane)

@@ -1,6 +1,7 @@
 """One install's whole life on a real kubelet, in each mode. The tests are steps, and run in order."""
 
 import json
+import sys
 import time
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from harness.controlplane import CommandError
 from harness.guest import node
 from harness.guest.site import MEMORY, PODS, container_id, eventually
+from harness.packages import run
 
 pytestmark = pytest.mark.node
 
@@ -146,6 +148,14 @@ def test_a_holders_use_is_traced_to_its_container(installed, holders):
     eventually(lambda: installed.metric("container_memory_used_bytes", pod="second") == 5 * GIB, "its use to show")
     assert installed.metric("gpu_memory_foreign_bytes") == 0
     take(installed, [None, None])
+
+
+def test_the_commands_read_the_agent_through_the_api_server(installed, holders):
+    def output(*arguments):
+        return run(sys.executable, "-m", "vrambudget_agent.cli", *arguments, KUBECONFIG=str(installed.plane.kubeconfig))
+
+    assert "on GPU" in output("nodes", "--fit=11GiB")
+    assert "second" in output("top", "--node", node.NAME)
 
 
 def test_pods_survive_a_killed_agent(installed, holders):

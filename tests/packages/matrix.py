@@ -8,7 +8,7 @@ import pytest
 from harness.packages import run, run_main_job
 from harness.tools import ROOT, TOOLS, program
 
-PYTHONS = ("python-oldest", "python-newest")
+PYTHONS = ("python-3.11", "python-3.14")  # the oldest, and the newest that ONNX Runtime has wheels for
 
 
 def new_environment(python, directory):
@@ -43,6 +43,12 @@ def test_the_main_job_runs(python, way, requirements, directory):
     pip = new_environment(python, directory)
     run(*pip, "install", "--no-compile", requirements[way])
     run_main_job(directory)
+
+
+def test_the_newest_python_runs_all_that_needs_no_onnx_runtime(built, directory):
+    pip = new_environment("python-newest", directory)
+    run(*pip, "install", "--no-compile", f"{built[1]}[agent,onnx]")
+    run_main_job(directory, with_runtime=False)
 
 
 @pytest.mark.parametrize(
