@@ -69,6 +69,15 @@ class Node(Kubelet):
         if self._failures:
             raise ExceptionGroup("the kubelet stand-in failed", self._failures)
 
+    def start(self) -> None:
+        """A starting kubelet writes 0 for each plugin's resource at once. Capacity is right again only at a tick."""
+        if self._published:
+            zeros = dict.fromkeys(self._published, "0")
+            self._cluster.patch(
+                f"/api/v1/nodes/{self.name}/status", {"status": {"capacity": zeros, "allocatable": zeros}}
+            )
+        super().start()
+
     def pod(self, name: str, namespace: str = "default") -> Pod:
         """Wait until a pod bound to this node runs or has ended and the API server says so, then return it."""
 

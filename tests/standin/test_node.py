@@ -48,6 +48,20 @@ def test_pods_are_admitted_reported_and_deleted(cluster, node):
     plugin.close()
 
 
+def test_a_starting_kubelet_zeroes_each_resource_until_the_next_tick(cluster, short_tmp):
+    def counts():
+        status = cluster.get("/api/v1/nodes/n1")["status"]
+        return status["capacity"]["nvidia.com/gpu"], status["allocatable"]["nvidia.com/gpu"]
+
+    with Node(cluster, "n1", short_tmp, tick_seconds=3600) as node:
+        node.declare("nvidia.com/gpu", ["a", "b"])
+        node.publish()
+        node.restart()
+        assert counts() == ("0", "0")
+        node.publish()
+        assert counts() == ("2", "2")
+
+
 def test_a_scheduled_claim_is_prepared_and_a_restart_deletes_the_slices(cluster, node):
     driver = DraDriver(node)
     driver.register()
