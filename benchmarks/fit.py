@@ -42,6 +42,9 @@ def on_device(name: str, workload: Workload) -> bool:
             f"{verdict(close):7}{trial.difference:11.1e} {verdict(same)}",
             flush=True,
         )
+    if not all_met:
+        noise = max(map(trials.relative_difference, trials.cpu_outputs(path, runs[:1], False)[0], expected[0]))
+        print(f"{name:9}On the CPU alone, turning optimisation off changes the outputs by {noise:.1e}")
     return all_met
 
 

@@ -51,8 +51,11 @@ def open_planned(model: ModelSource, plan: Plan) -> Any:
     return open_on_webgpu(prepared.model, options, prepared.provider_options)
 
 
-def cpu_outputs(model: ModelSource, runs: Sequence[Feeds]) -> list[list[Any]]:
-    session = onnxruntime.InferenceSession(model, session_options(), CPU_ONLY)
+def cpu_outputs(model: ModelSource, runs: Sequence[Feeds], optimised: bool = True) -> list[list[Any]]:
+    options = session_options()
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model, options, CPU_ONLY)
     return [session.run(None, feeds) for feeds in runs]
 
 
