@@ -13,7 +13,7 @@ from .kube.cluster import Cluster
 from .kube.node import Node
 from .ledger import Ledger
 from .model import OTHER_DRA_DRIVER, Mode, Snapshot
-from .modes import Choice, choose_mode
+from .modes import Choice, choose_mode, other_resources
 from .notices import Notices
 from .plugin.manager import DevicePlugins
 from .reader import Reader
@@ -134,9 +134,10 @@ class Loop:
 
     def _choose_mode(self, settings: Settings, snapshot: Snapshot) -> Mode:
         self._open_ledger_if_there()
-        others = set(self._node.other_resources if self._node else ())
-        if snapshot.budgets:
-            others |= self._tracker.other_plugin_resources()
+        others = set(self._tracker.other_plugin_resources() if snapshot.budgets else ())
+        if self._node:
+            age_seconds, granting = self._tracker.kubelet_age_seconds(), bool(self._allocator.grants())
+            others |= other_resources(self._node.other_capacity, age_seconds, granting=granting)
         if (settings.plugin_registry_dir / f"{OTHER_DRA_DRIVER}-reg.sock").exists():
             others.add(OTHER_DRA_DRIVER)
         choice = choose_mode(settings.mode, self._node.labels if self._node else {}, others)

@@ -6,12 +6,23 @@ from typing import NamedTuple, cast, get_args
 from .model import PREFIX, Mode
 
 MODE_LABEL = f"{PREFIX}mode"
+RETURN_SECONDS = 300
 
 
 class Choice(NamedTuple):
     mode: Mode  # never `auto`
     reason: str
     warning: bool = False
+
+
+def other_resources(capacity: Mapping[str, int], kubelet_age_seconds: float, *, granting: bool) -> set[str]:
+    """Return the resources in the Node's capacity that another plugin still offers, or may be about to offer again.
+
+    Capacity outlasts a plugin by five minutes, which covers its restarts. But a starting kubelet sets it to 0, and a
+    name at 0 stays for ever: so that counts for as long, unless our own grants show that the node was handed over.
+    """
+    may_return = kubelet_age_seconds < RETURN_SECONDS and not granting
+    return {resource for resource, count in capacity.items() if count or may_return}
 
 
 def choose_mode(setting: Mode, labels: Mapping[str, str], other_plugins: Collection[str]) -> Choice:

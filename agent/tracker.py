@@ -60,6 +60,9 @@ class Tracker:
                 self._others_seconds = time.monotonic()
         return self._others
 
+    def kubelet_age_seconds(self) -> float:
+        return self._kubelet.kubelet_age_seconds()
+
     def close(self) -> None:
         with self._lock:
             self._kubelet.close()

@@ -20,7 +20,7 @@ class Node(NamedTuple):
     labels: Mapping[str, str]
     annotations: Mapping[str, str]  # ours
     allocatable: Mapping[str, int]  # ours
-    other_resources: frozenset[str]  # GPU resources of other plugins
+    other_capacity: Mapping[str, int]  # of other plugins' GPU resources
 
 
 def keep_node(item: Json) -> Node:
@@ -34,8 +34,7 @@ def keep_node(item: Json) -> Node:
         labels=metadata.get("labels", {}),
         annotations={key: text for key, text in metadata.get("annotations", {}).items() if key.startswith(PREFIX)},
         allocatable=counts("allocatable", PREFIX),
-        # Capacity outlasts a plugin by five minutes, so a restart of NVIDIA's is not taken for its removal.
-        other_resources=frozenset(key for key, count in counts("capacity", OTHER_PREFIX).items() if count),
+        other_capacity=counts("capacity", OTHER_PREFIX),
     )
 
 

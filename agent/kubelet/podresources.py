@@ -41,6 +41,11 @@ class PodResources:
         devices = pb.Allocatable.FromString(reply).devices if OTHER_PREFIX.encode() in reply else ()
         return {entry.resource_name for entry in devices if entry.resource_name.startswith(OTHER_PREFIX) and entry.ids}
 
+    def kubelet_age_seconds(self) -> float:
+        """Return how long the kubelet has run, or 0 if it may be restarting."""
+        known = self._channel is not None and identity(self._path) == self._identity
+        return time.monotonic() - self.kubelet_started_seconds if known else 0
+
     def close(self) -> None:
         if self._channel:
             self._channel.close()

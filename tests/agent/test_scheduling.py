@@ -1,6 +1,8 @@
 """The device plugin under the real scheduler and controllers, with the chart's own service account."""
 
 import contextlib
+import os
+import time
 
 import pytest
 
@@ -135,6 +137,24 @@ def test_auto_yields_to_another_plugin_and_the_label_overrides_it(cluster, rig_u
     rig.label(mode="devise-plugin")
     rig.await_allocatable(6)
     assert "set it to one of auto, observe, device-plugin, dra" in rig.agent.log
+
+
+def test_auto_waits_for_another_plugin_to_come_back_after_a_kubelet_restart(cluster, short_tmp):
+    rig = Rig(short_tmp, [22], cluster, tick_seconds=0.2)
+    rig.kubelet.declare("nvidia.com/gpu", rig.uuids)
+    with rig:
+        wait_for(lambda: rig.scheduler_view("nvidia.com/gpu"), "the other plugin's GPU")
+        rig.agent.kill()
+        rig.kubelet.declare("nvidia.com/gpu", [])
+        rig.kubelet.restart(reboot=True)
+        wait_for(lambda: not rig.scheduler_view("nvidia.com/gpu"), "the kubelet to zero it")
+        rig.agent.start()
+        assert "Mode device-plugin" not in rig.agent.log
+
+        rig.agent.kill()
+        os.utime(rig.kubelet.paths["pod_resources_socket"], (0, time.time() - 301))
+        rig.agent.start()
+        rig.await_allocatable(22)
 
 
 def test_faults_and_pauses_stop_grants_and_keep_the_labels(cluster, rig_up):
