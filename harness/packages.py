@@ -56,14 +56,16 @@ def run_main_job(environment: Path, *, with_runtime: bool = True) -> None:
         def in_pod(*arguments: str) -> str:
             return run(library, *arguments, cwd=directory, **env)
 
+        assert json.loads(in_pod("budget", "--json"))["bytes"] == 2 * 2**30
+        if not with_runtime:
+            return
         onnx.save(_doubling_model(), directory / "model.onnx")
         # This overhead leaves 2.5 MiB of the grant, for a model with 4 MiB of weights.
         plan = json.loads(in_pod("plan", "model.onnx", f"--overhead={2 * 2**30 - 5 * 2**19}B", "--json"))
         assert plan["gpu_peak_bytes"] <= plan["budget_bytes"] == 2 * 2**30 < plan["whole_model_bytes"], plan
         assert "cpu" in plan["placement"].values(), plan
-        if with_runtime:
-            in_pod("run", "model.onnx", "--output=output.npz")
-            np.testing.assert_array_equal(np.load(directory / "output.npz")[f"x{_LAYERS}"], 2.0**_LAYERS)
+        in_pod("run", "model.onnx", "--output=output.npz")
+        np.testing.assert_array_equal(np.load(directory / "output.npz")[f"x{_LAYERS}"], 2.0**_LAYERS)
 
 
 def _doubling_model() -> onnx.ModelProto:

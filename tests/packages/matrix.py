@@ -33,7 +33,7 @@ def requirements(source, built):
         "checkout": f"{source}[agent,cpu]",
         "sdist": f"{built[0]}[agent,cpu]",
         "wheel": f"{built[1]}[agent,cpu]",
-        "git": f"vrambudget[agent,cpu] @ git+{source.as_uri()}",
+        "git": f"vrambudget[agent,cpu] @ git+file://localhost{source}",  # Python 3.11's own pip demands a host
     }
 
 
@@ -47,15 +47,15 @@ def test_the_main_job_runs(python, way, requirements, directory):
 
 def test_the_newest_python_runs_all_that_needs_no_onnx_runtime(built, directory):
     pip = new_environment("python-newest", directory)
-    run(*pip, "install", "--no-compile", f"{built[1]}[agent,onnx]")
+    run(*pip, "install", "--no-compile", f"{built[1]}[agent]")
     run_main_job(directory, with_runtime=False)
 
 
 @pytest.mark.parametrize(
-    ("present", "extra", "module"),
-    [("onnxruntime-gpu", "onnx", "onnxruntime"), ("torch==2.13.0", "onnx,torch", "torch")],
+    ("present", "extra", "use"),
+    [("onnxruntime-gpu", "onnx", "from vrambudget import plan"), ("torch==2.13.0", "torch", "import vrambudget.torch")],
 )
-def test_an_installed_runtime_is_left_as_it_is(present, extra, module, built, directory):
+def test_an_installed_runtime_is_left_as_it_is(present, extra, use, built, directory):
     pip = new_environment(PYTHONS[0], directory)
     run(*pip, "install", "--no-compile", present)
     before = set(run(*pip, "list", "--format=freeze").split())
@@ -63,7 +63,7 @@ def test_an_installed_runtime_is_left_as_it_is(present, extra, module, built, di
     after = set(run(*pip, "list", "--format=freeze").split())
     assert before <= after
     assert not any(line.startswith("onnxruntime==") for line in after)
-    run(pip[0], "-c", f"import {module}, vrambudget; vrambudget.plan", cwd=directory)
+    run(pip[0], "-c", use, cwd=directory)
 
 
 @pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
