@@ -162,7 +162,7 @@ def test_the_weights_are_not_read(tmp_path):
     assert peak_bytes < 2**22
 
 
-SEEDS = [proto.SerializeToString() for proto in (chain((4, 4, 4)), looping(True, True), branching())]
+SEEDS = [proto.SerializeToString() for proto in (chain((4, 4, 4)), looping(True, False), branching())]
 
 
 @settings(max_examples=400)

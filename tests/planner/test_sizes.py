@@ -200,6 +200,13 @@ def test_a_loop_is_sized_from_its_count_or_from_samples(grows):
     assert_sized_as_run(looping(False, grows), feeds, sample_inputs=feeds)
 
 
+def test_a_growing_loop_that_is_too_long_is_refused():
+    proto = looping(True, True)
+    proto.graph.initializer[1].CopyFrom(constant("count", 10**6))
+    with pytest.raises(InputError, match="grow for 1,000,000 turns"):
+        planner(proto, dims={"n": 2}).plan(None)
+
+
 def test_scan():
     turn = body(
         [node("Add", "sum,row", "next"), node("Neg", "next", "each")],

@@ -13,7 +13,7 @@ from .._sizes import KIB, MIB
 _SMALL_BUCKETS = (64, 128, 256, 512, *(KIB << power for power in range(1, 14)))
 _BUCKETS = np.array([*_SMALL_BUCKETS, *(int(mib * MIB) for mib in (12, 16, 25, 32, 42.1875, 56.25, 64, 128, 160))])
 _ARENA_GRAIN, _ARENA_DEAD_BYTES, _ARENA_RUNS = 256, 128 * MIB, 3
-_ARENA_LEAST = 1.5  # Times what is live.
+_ARENA_MARGIN, _ARENA_LEAST = 1.05, 1.5  # Times the replay, and times what is live.
 
 
 class Buffer(NamedTuple):
@@ -43,7 +43,7 @@ def arena(buffers: Sequence[Buffer]) -> int:
     needs, which takes a new one.
     """
     largest = max((buffer.size_bytes for buffer in buffers), default=0)
-    return max(replay_arena(buffers) + largest, int(exact(buffers) * _ARENA_LEAST))
+    return int(max(replay_arena(buffers) * _ARENA_MARGIN + largest, exact(buffers) * _ARENA_LEAST))
 
 
 def buckets(buffers: Sequence[Buffer]) -> int:

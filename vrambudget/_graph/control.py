@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 from .._errors import InputError
 from .operators import Outputs, Partial
+from .source import MAX_NODES
 from .tensors import Graph, Node, Spec, UnknownShapeError
 from .walk import attribute
 
@@ -50,6 +51,11 @@ def size_loop(node: Node, size_body: SizeBody, observed_trips: Callable[[], int 
         raise UnknownShapeError(
             f"The tensors of loop {node.name!r} grow for a number of turns that depends on the data: "
             "give sample inputs that make it run longest, with --input FILE.npz (sample_inputs= in Python)"
+        )
+    elif trips * len(body.node) > MAX_NODES:
+        raise InputError(
+            f"The tensors of loop {node.name!r} grow for {trips:,} turns, which is over {MAX_NODES:,} nodes to follow: "
+            "plan the loop's body alone"
         )
     else:
         largest = Graph([], [], [])
