@@ -110,7 +110,7 @@ class _Directory:
         ref = ContainerRef(pod.namespace, pod.name, name)
         if grant := self._grants.get((gpu.key, ref)):
             return Owner(ref, grant)
-        asked = [resource for resource, count in pod.limits.get(name, {}).items() if count != "0"]
+        asked = [resource for resource, count in pod.limits.get(name, {}).items() if count]
         if ref in self._others or any(resource.startswith(OTHER_PREFIX) for resource in asked):
             return Owner(ref)
         if ref not in self._holders and any(resource.startswith(PREFIX) for resource in asked):

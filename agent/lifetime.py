@@ -1,6 +1,6 @@
 """Who holds each grant, and when it has ended. The kubelet makes no release call, so that must be worked out. Pure."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -58,6 +58,7 @@ def review(grants: Collection[Grant], evidence: Evidence) -> tuple[list[Grant], 
     holders = find_holders(grants, evidence.listing)
     shown = shown_ids(evidence.listing)
     listed_groups = {grant.group for grant in grants if grant.name in holders}
+    init_requests = _unexplained_init_requests(grants, holders, evidence.pods or ())
     changed, listed = [], set()
     for grant in grants:
         # The kubelet leaves init containers out, so their grants show only through the ids that were taken over.
@@ -66,27 +67,31 @@ def review(grants: Collection[Grant], evidence: Evidence) -> tuple[list[Grant], 
             listed.add(grant.name)
             if grant.released or not grant.listed or grant.holders != holders.get(grant.name, ()):
                 changed.append(replace(grant, holders=holders.get(grant.name, ()), listed=True, released=False))
-        elif grant.resource and not grant.released and _has_ended(grant, shown[grant.resource], evidence):
+        elif (
+            grant.resource and not grant.released and _has_ended(grant, shown[grant.resource], init_requests, evidence)
+        ):
             changed.append(replace(grant, released=True))
     return changed, listed
 
 
-def _has_ended(grant: Grant, shown: Collection[str], evidence: Evidence) -> bool:
+def _has_ended(
+    grant: Grant, shown: Collection[str], init_requests: Collection[tuple[str | None, int]], evidence: Evidence
+) -> bool:
     if any(id_ not in shown for id_ in grant.ids & evidence.offered.get(grant.resource or "", frozenset())):
         return True
-    running = {(pod.namespace, pod.name): pod for pod in evidence.pods or () if not pod.finished}
     warming_up = evidence.now_seconds - evidence.kubelet_started_seconds < KUBELET_WARM_UP_SECONDS
 
     if not grant.listed:
-        # Its pod failed at a later container, or the agent died before it replied, or an init container holds it.
+        # Its pod ended at once or failed at a later container, the agent died before replying, or it is an init
+        # container's.
         absent_seconds = evidence.now_seconds - evidence.absent_since.get(grant.name, evidence.now_seconds)
         if warming_up or absent_seconds < NEVER_LISTED_SECONDS or evidence.pods is None:
             return False
-        return not any(_asks_in_init_container(pod, grant) for pod in running.values())
+        return (grant.resource, len(grant.ids)) not in init_requests
 
     if grant.holders and evidence.has_api and evidence.pods is not None:
         pod = grant.holders[0][:2]
-        if pod not in running:
+        if not any((each.namespace, each.name) == pod and not each.finished for each in evidence.pods):
             return True
         if pod not in evidence.listing.pods:
             return False  # the kubelet has yet to list a pod that the API server says is running
@@ -94,5 +99,21 @@ def _has_ended(grant: Grant, shown: Collection[str], evidence: Evidence) -> bool
     return shown_by_this_kubelet or not warming_up
 
 
-def _asks_in_init_container(pod: Pod, grant: Grant) -> bool:
-    return any(grant.resource in pod.limits.get(name, ()) for name in pod.init_containers)
+def _unexplained_init_requests(
+    grants: Collection[Grant], holders: Mapping[str, tuple[ContainerRef, ...]], pods: Iterable[Pod]
+) -> set[tuple[str | None, int]]:
+    """Return the resource and count of each running pod's init container whose grant is not known by its group."""
+    pod_of_group = {grant.group: holders[grant.name][0][:2] for grant in grants if grant.name in holders}
+    explained = Counter(
+        (pod_of_group.get(grant.group), grant.resource, len(grant.ids))
+        for grant in grants
+        if grant.name not in holders and not grant.released
+    )
+    asked: Counter[tuple[tuple[str, str] | None, str | None, int]] = Counter(
+        ((pod.namespace, pod.name), *request)
+        for pod in pods
+        if not pod.finished
+        for name in pod.init_containers
+        for request in pod.limits.get(name, {}).items()
+    )
+    return {(resource, count) for _, resource, count in asked - explained}

@@ -126,7 +126,7 @@ class Pod:
     cgroup_uid: str  # a static pod's differs from its uid
     finished: bool = False
     container_names: Mapping[str, str] = field(default_factory=dict)  # by container id
-    limits: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # GPU resources, by container name
+    limits: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # GPU resources, by container name
     init_containers: frozenset[str] = frozenset()  # without the sidecars
 
 

@@ -1,5 +1,7 @@
 """Reduces a Pod object to what attribution and the release of grants need."""
 
+from kubernetes.utils import parse_quantity
+
 from ..model import OTHER_PREFIX, PREFIX, Pod
 from .client import Json
 
@@ -10,7 +12,7 @@ def keep_pod(item: Json) -> Pod:
     limits = {}
     for container in (*init, *spec["containers"]):
         asked = container.get("resources", {}).get("limits", {})
-        if gpus := {key: value for key, value in asked.items() if key.startswith((PREFIX, OTHER_PREFIX))}:
+        if gpus := {key: int(parse_quantity(n)) for key, n in asked.items() if key.startswith((PREFIX, OTHER_PREFIX))}:
             limits[container["name"]] = gpus
     return Pod(
         namespace=metadata["namespace"],

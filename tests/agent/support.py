@@ -83,7 +83,7 @@ class Desk:
     def start(self, name, held):
         """Grant ids to a pod, and list them. Return the number of its GPU."""
         edits = self.allocator.grant_ids(RESOURCE, held)
-        self.add_pod(name, limits={"main": {RESOURCE: str(len(held))}})
+        self.add_pod(name, limits={"main": {RESOURCE: len(held)}})
         self.hold(name, ids={RESOURCE: held})
         return int(edits.env["NVIDIA_VISIBLE_DEVICES"][4:])
 

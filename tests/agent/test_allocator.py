@@ -119,7 +119,7 @@ def test_a_grant_that_is_never_listed_ends_after_a_minute_of_good_listings(tmp_p
 
 def test_an_init_containers_grant_lasts_as_long_as_its_pod_unless_its_ids_are_offered(tmp_path):
     desk = Desk(tmp_path, 24)
-    desk.add_pod("a", limits={"init": {RESOURCE: "8"}}, init_containers=frozenset({"init"}))
+    desk.add_pod("a", limits={"init": {RESOURCE: 8}}, init_containers=frozenset({"init"}))
     desk.allocator.grant_ids(RESOURCE, ids(0, 8))
     desk.allocator.grant_ids(RESOURCE, ids(8, 11))
     desk.list()
@@ -127,6 +127,19 @@ def test_an_init_containers_grant_lasts_as_long_as_its_pod_unless_its_ids_are_of
     assert desk.gib("granted") == 8
     desk.delete("a")
     assert desk.gib("granted") == 0
+
+
+def test_an_init_container_whose_grant_is_known_keeps_no_other_grant_alive(tmp_path):
+    desk = Desk(tmp_path, 24)
+    desk.allocator.grant_ids(RESOURCE, ids(0, 8))
+    desk.start("a", ids(0, 4))
+    desk.add_pod("a", limits={"init": {RESOURCE: 8}}, init_containers=frozenset({"init"}))
+    desk.add_pod("b", limits={"init": {RESOURCE: 2}}, init_containers=frozenset({"init"}))
+    desk.allocator.grant_ids(RESOURCE, ids(8, 10))
+    desk.allocator.grant_ids(RESOURCE, ids(10, 18))  # its pod ends before any listing
+    desk.list()
+    desk.list(after=60)
+    assert desk.gib("granted") == 10
 
 
 def test_a_failed_listing_releases_nothing(tmp_path):

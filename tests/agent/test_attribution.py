@@ -68,7 +68,7 @@ def test_what_is_kept_of_a_pod():
         }
     )
     assert (pod.cgroup_uid, pod.container_names) == (HASH, {ID: "debug"})
-    assert (pod.limits, pod.init_containers) == ({"init": {RESOURCE: "2"}}, {"init"})
+    assert (pod.limits, pod.init_containers) == ({"init": {RESOURCE: 2}}, {"init"})
 
 
 @pytest.mark.parametrize(

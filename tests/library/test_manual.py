@@ -34,7 +34,7 @@ def _folder(tmp_path, monkeypatch, model, other_model, grant, gpus, device):
     grant(6 * GIB)
 
 
-@pytest.mark.parametrize("name", ["library.md", "serving.md"])
+@pytest.mark.parametrize("name", ["library.md", "serving.md", "../README.md"])
 def test_python_examples(name):
     names = {}
     for block in blocks(name, "python"):

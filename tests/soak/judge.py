@@ -121,6 +121,7 @@ class Judge:
         """Nothing has leaked, and a pod that fits exactly is granted."""
         # The grant of a pod that failed at a later container ends when the kubelet next offers its ids.
         if probe := self.arrive(1):
+            self.rig.await_metric("container_memory_granted_bytes", GIB, pod=probe.name)
             self.leave(probe)
         expected = {uuid: (self.granted(uuid), max(0, self.room(uuid))) for uuid in self.rig.uuids}
 
@@ -131,7 +132,7 @@ class Judge:
         try:
             wait_for(lambda: actual() == expected, "the agent to settle", 100)
         except TimeoutError:
-            assert actual() == expected
+            assert actual() == expected, (actual(), expected, [f.read_text() for f in self.rig.grants_dir.iterdir()])
         self.rig.await_allocatable(len(self.held_ids()) + self.largest_gib())
         if size := self.largest_gib():
             pod = self.arrive(size)
