@@ -46,7 +46,7 @@ class Rig:
         self.cluster, self.name = cluster, name
         self.kubelet = Node(cluster, name, root, labels=labels, tick_seconds=tick_seconds) if cluster else Kubelet(root)
         self.grants_dir = self.kubelet.paths["state_dir"] / "grants"
-        defaults = {"settle_seconds": 0, "kubeconfig": cluster.kubeconfig if cluster else None}
+        defaults: dict[str, Any] = {"settle_seconds": 0, "kubeconfig": cluster.kubeconfig if cluster else None}
         self.agent = Agent(root, self.kubelet.agent_env | self.driver.env, **(defaults | settings))
         self.processes: dict[str, dict[int, int]] = {uuid: {} for uuid in self.uuids}  # bytes by pid
         self._stack = ExitStack()

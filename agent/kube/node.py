@@ -22,6 +22,10 @@ class Node(NamedTuple):
     allocatable: Mapping[str, int]  # ours
     other_capacity: Mapping[str, int]  # of other plugins' GPU resources
 
+    @property
+    def other_resources(self) -> set[str]:
+        return {resource for resource, count in self.other_capacity.items() if count}
+
 
 def keep_node(item: Json) -> Node:
     metadata, status = item["metadata"], item.get("status", {})

@@ -9,7 +9,7 @@ import grpc
 from ..errors import AgentError
 from ..model import DRA_DRIVER, OTHER_DRA_DRIVER, OTHER_PREFIX, PREFIX, ContainerRef, Holding, Listing
 from ..proto import podresources_pb2 as pb
-from .sockets import Identity, describe, dial, identity
+from .sockets import Identity, call_empty, describe, dial, identity
 
 TIMEOUT_SECONDS = 2
 _RATE_LIMIT_PAUSE_SECONDS = 0.02  # the kubelet allows 100 calls a second
@@ -62,7 +62,7 @@ class PodResources:
             self.close()
         self._channel = self._channel or dial(self._path)
         try:
-            reply: bytes = self._channel.unary_unary(f"/v1.PodResourcesLister/{method}")(b"", timeout=TIMEOUT_SECONDS)
+            reply = call_empty(self._channel, f"/v1.PodResourcesLister/{method}", TIMEOUT_SECONDS)
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and tries > 1:
                 time.sleep(_RATE_LIMIT_PAUSE_SECONDS)

@@ -39,6 +39,12 @@ def dial(path: Path) -> grpc.Channel:
     return grpc.insecure_channel(f"unix:{path.absolute()}", options)
 
 
+def call_empty(channel: grpc.Channel, method: str, timeout_seconds: float) -> bytes:
+    """Call `method` with an empty message, and return the reply unparsed."""
+    call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
+    return call(b"", timeout=timeout_seconds)
+
+
 def describe(error: grpc.RpcError) -> str:
     return (error.details() or error.code().name)[:200]
 
@@ -76,7 +82,7 @@ class SocketServer:
         """Make a call as the kubelet would. A socket that is gone is no failure, since `ensure` brings it back."""
         try:
             with dial(self.path) as channel:
-                channel.unary_unary(self._harmless_method)(b"", timeout=PROBE_SECONDS)
+                call_empty(channel, self._harmless_method, PROBE_SECONDS)
         except grpc.RpcError as error:
             return error.code() != grpc.StatusCode.DEADLINE_EXCEEDED
         return True

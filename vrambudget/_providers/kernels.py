@@ -59,7 +59,7 @@ def cpu_lacks(node: TypedNode, opsets: dict[str, int]) -> bool:
         return False
     if not table_refusal(CPU_PROVIDER, TypedNode(node.proto, inputs, outputs), opsets):
         return False
-    expands = schema is not None and (schema.has_function or schema.has_context_dependent_function)
+    expands = schema is not None and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
     return not expands or onnx.TensorProto.BFLOAT16 in node.input_types
 
 
