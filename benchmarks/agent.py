@@ -1,4 +1,4 @@
-"""What the agent costs on a busy node, through the driver doubles and the real API server. It takes 8 minutes.
+"""What the agent costs on a busy node, through the driver doubles and the real API server.
 
 python -m benchmarks.agent
 """

@@ -55,7 +55,8 @@ def test_on_the_real_control_plane(cluster, short_tmp):
             assert free.value == (23028 - 435) * MIB - 5 * GIB
 
             env = workload_env(capable.main, software_gpu=True)
-            assert json.loads(run(COMMAND, "budget", "--json", env=env)) == {"bytes": 6 * GIB, "source": "grant"}
+            budget = json.loads(run(COMMAND, "budget", "--json", env=env))
+            assert (budget["bytes"], budget["source"]) == (6 * GIB, "grant")
             options = ["--budget=48MiB", "--dim=batch_size=1", "--dim=sequence_length=16", "--require-gpu", "--json"]
             ran = json.loads(run(COMMAND, "run", models.minilm(), *options, env=env))
             assert "nodeName" not in cluster.get(f"{PODS}/oversized")["spec"]
