@@ -12,6 +12,7 @@ from .kubelet.podresources import PodResources
 from .notices import Notices
 
 BUSY_POLL_SECONDS, QUIET_POLL_SECONDS = 1, 5
+BUSY_PLUGINS_POLL_SECONDS, QUIET_PLUGINS_POLL_SECONDS = 5, 60  # a plugin comes as a pod, and shows on the Node too
 QUIET_AFTER_SECONDS = 30  # the kubelet may follow a change on the API server this late
 
 
@@ -28,8 +29,7 @@ class Tracker:
 
     def poll(self) -> float:
         """Refresh if that is due, and return the seconds until it is due again."""
-        quiet = self._cluster is not None and self._cluster.pods_quiet_seconds() > QUIET_AFTER_SECONDS
-        period = QUIET_POLL_SECONDS if quiet else BUSY_POLL_SECONDS
+        period = QUIET_POLL_SECONDS if self._quiet() else BUSY_POLL_SECONDS
         if time.monotonic() - self._refreshed_seconds >= period:
             self.refresh()
         return self._refreshed_seconds + period - time.monotonic()
@@ -54,7 +54,8 @@ class Tracker:
 
     def other_plugin_resources(self) -> set[str]:
         """Return the GPU resources of other plugins. While the kubelet is silent, its last answer stands."""
-        if time.monotonic() - self._others_seconds >= QUIET_POLL_SECONDS:
+        period = QUIET_PLUGINS_POLL_SECONDS if self._quiet() else BUSY_PLUGINS_POLL_SECONDS
+        if time.monotonic() - self._others_seconds >= period:
             with self._lock, contextlib.suppress(AgentError):
                 self._others = self._kubelet.other_plugin_resources()
                 self._others_seconds = time.monotonic()
@@ -66,3 +67,6 @@ class Tracker:
     def close(self) -> None:
         with self._lock:
             self._kubelet.close()
+
+    def _quiet(self) -> bool:
+        return self._cluster is not None and self._cluster.pods_quiet_seconds() > QUIET_AFTER_SECONDS
