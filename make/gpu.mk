@@ -5,7 +5,7 @@ GPU_PYTHON_HERE = $(shell $(GPU_PYTHON) -c 'import sys; print(*sys.version_info[
 GPU_RUN = PYTHONPATH=$(CURDIR):$(CURDIR)/.typing:$(CURDIR)/$(GPU_SITE)/$(GPU_PYTHON_HERE) $(GPU_PYTHON)
 GPU_PYTHON_VERSION ?= 3.12
 GPU_PACKAGES ?= annotated-types defusedxml highspy onnxruntime-ep-webgpu platformdirs pydantic pydantic-core \
-	pydantic-settings python-dotenv typing-extensions typing-inspection
+	typing-extensions typing-inspection
 
 .PHONY: test-gpu bench-gpu gpu-site cuda-provider
 
