@@ -3,16 +3,10 @@
 import pytest
 
 from harness.children import wait_for
-from harness.kubelet import Kubelet, make_claim, make_pod
+from harness.kubelet import make_claim, make_pod
 from tests.standin.plugins import DRIVER, DraDriver
 
 CLAIMS = {"share": make_claim("share", device="gpu-0", pool="n1", memory="7Gi")}
-
-
-@pytest.fixture
-def kubelet(short_tmp):
-    with Kubelet(short_tmp) as kubelet:
-        yield kubelet
 
 
 @pytest.fixture

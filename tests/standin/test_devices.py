@@ -3,16 +3,10 @@
 import grpc
 import pytest
 
-from harness.kubelet import RESOURCE, Kubelet, make_pod
+from harness.kubelet import RESOURCE, make_pod
 from harness.kubelet.transport import dial
 from tests.standin.plugins import DevicePlugin, list_pods
 from vrambudget_agent.proto import podresources_pb2, podresources_pb2_grpc
-
-
-@pytest.fixture
-def kubelet(short_tmp):
-    with Kubelet(short_tmp) as kubelet:
-        yield kubelet
 
 
 @pytest.fixture
