@@ -1,10 +1,12 @@
 """ONNX Runtime's real CUDA provider with no GPU, on a stand-in for the CUDA runtime.
 
 Its option parser, kernel registry, partitioner, budget rule and arena are real, and what the arena takes is counted.
-Kernels do nothing, so outputs and times mean nothing. There is no cuDNN, so there are no convolutions, and no context.
+Kernels do nothing, so outputs and times mean nothing. There is no context, and cuDNN's workspace is made up.
 """
 
 import ctypes
+import functools
+import mmap
 import os
 import re
 import subprocess
@@ -16,7 +18,8 @@ from harness.native import shared_library
 
 _SITE = tools.TOOLS / "cuda-provider"
 _PROVIDER = _SITE / "onnxruntime" / "capi" / "libonnxruntime_providers_cuda.so"
-_RUNTIME = "libcudart.so.13"
+_RUNTIME, _CUDNN = "libcudart.so.13", "libcudnn.so"
+_SOURCES = {_RUNTIME: "runtime.c", _CUDNN: "cudnn.c"}
 # What the provider imports from each library. The driver double lacks the `cu[A-Z]` calls that only kernels use.
 _PREFIXES = {
     _RUNTIME: "_*cuda|cu[A-Z]",
@@ -36,7 +39,8 @@ def provider_env(folder: Path) -> dict[str, str]:
         tools.missing("onnxruntime-gpu", "run `make cuda-provider`")
     imports = subprocess.check_output([tools.program("nm", "install binutils"), "-Du", _PROVIDER], text=True)
     env = Driver(folder, [gpu(0)]).env
-    folders = [str(_build(folder, name, imports).parent) for name in _PREFIXES]
+    wanted = {name: re.findall(rf" U ((?:{prefix})\w*)", imports) for name, prefix in _PREFIXES.items()}
+    folders = [str(_build(folder, name, symbols).parent) for name, symbols in (wanted | _cudnn_symbols()).items()]
     return env | {
         "LD_LIBRARY_PATH": os.pathsep.join([*folders, env["LD_LIBRARY_PATH"]]),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),
@@ -48,12 +52,18 @@ def peak_bytes() -> int:
     return ctypes.c_uint64.in_dll(ctypes.CDLL(_RUNTIME), "peak_bytes").value
 
 
-def _build(folder: Path, name: str, imports: str) -> Path:
+@functools.cache
+def _cudnn_symbols() -> dict[str, list[str]]:
+    """The provider looks these up by name when it first needs them."""
+    with _PROVIDER.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return {_CUDNN: sorted({name.decode() for name in re.findall(rb"(cudnn[A-Z]\w+)\0", data)})}
+
+
+def _build(folder: Path, name: str, symbols: list[str]) -> Path:
     # Any use of libc gives a library the version table without which the loader refuses a versioned import.
     text = f'#include <stdlib.h>\nvoid (*const uses_libc)(void) = abort;\nconst char soname[] = "{name}";\n'
-    if name == _RUNTIME:
-        text = Path(__file__).with_name("runtime.c").read_text()
-    symbols = re.findall(rf" U ((?:{_PREFIXES[name]})\w*)", imports)
+    if name in _SOURCES:
+        text = Path(__file__).with_name(_SOURCES[name]).read_text()
     source = folder / f"{name}.c"
     source.write_text(text + "".join(f"long {each}() {{ return 0; }}\n" for each in symbols if f"{each}(" not in text))
     return shared_library(source, name)
