@@ -91,8 +91,8 @@ def one_device_buffers(graph: Graph) -> list[arenas.Buffer]:
     return flows.schedule([True] * len(flows.nodes)).buffers
 
 
-def cpu_arena_bytes(model: ModelSource, runs: Sequence[Feeds], fused: bool) -> tuple[int, int]:
-    """Return the peak requested from the CPU's arena, and the most that it held. CUDA's arena is the same code."""
+def cpu_arena_bytes(model: ModelSource, runs: Sequence[Feeds], fused: bool, block_bytes: int = 256) -> tuple[int, int]:
+    """Return the peak requested from the CPU's arena, and how far the arena grew past a first block of that size."""
     arena = onnxruntime.OrtMemoryInfo(
         "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
     )
@@ -101,7 +101,7 @@ def cpu_arena_bytes(model: ModelSource, runs: Sequence[Feeds], fused: bool) -> t
     options.enable_profiling = True
     for key in ("use_env_allocators", "disable_prepacking"):
         options.add_session_config_entry(f"session.{key}", "1")
-    onnxruntime.create_and_register_allocator(arena, onnxruntime.OrtArenaCfg({"arena_extend_strategy": 1}))
+    onnxruntime.create_and_register_allocator(arena, onnxruntime.OrtArenaCfg({"initial_chunk_size_bytes": block_bytes}))
     with tempfile.TemporaryDirectory() as folder:
         options.profile_file_prefix = str(Path(folder, "profile"))
         session = onnxruntime.InferenceSession(model, options, CPU_ONLY)
@@ -111,6 +111,6 @@ def cpu_arena_bytes(model: ModelSource, runs: Sequence[Feeds], fused: bool) -> t
             event["args"] for event in json.loads(Path(session.end_profiling()).read_bytes()) if event["cat"] == "Node"
         ]
     requested, held = (
-        max(int(args.get(key, 0)) for args in events) for key in ("mem_bytes_requested_in_use", "mem_arena_held")
+        [int(args[key]) for args in events if key in args] for key in ("mem_bytes_requested_in_use", "mem_arena_held")
     )
-    return requested, held
+    return max(requested), max(held) - min(size for size in held if size >= block_bytes)

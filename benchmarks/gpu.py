@@ -9,15 +9,12 @@ import os
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
-
-import onnxruntime as ort
 
 from benchmarks import gpu_models
 from benchmarks.gpu_trial import Outcome, Trial, measure
+from benchmarks.planner_baseline import rule_settings
 from vrambudget import _nvml, _planner
-from vrambudget._providers.catalog import CPU_PROVIDER
 from vrambudget._sizes import KIB, format_size
 
 PERCENTAGES = (25, 50, 75, 100)
@@ -33,10 +30,8 @@ def workloads(folder: Path, provider: str, *, stand_in: bool) -> dict[str, Trial
     channels, side, images = (128, 16, 2) if stand_in else (512, 28, 16)
     encoder = gpu_models.encoder(folder / "encoder.onnx", layers=layers, width=width, vocabulary=vocabulary)
     trials = {"encoder": Trial(str(encoder), "input_ids", tokens, provider, 0, stand_in)}
-    if not (stand_in and provider == "cuda"):  # That has no cuDNN.
-        convnet = gpu_models.convnet(folder / "convnet.onnx", layers=2 * layers, channels=channels, side=side)
-        trials["convnet"] = Trial(str(convnet), "pixels", (images, 3, side, side), provider, 0, stand_in)
-    return trials
+    convnet = gpu_models.convnet(folder / "convnet.onnx", layers=2 * layers, channels=channels, side=side)
+    return trials | {"convnet": Trial(str(convnet), "pixels", (images, 3, side, side), provider, 0, stand_in)}
 
 
 def with_budget(trial: Trial, percent: int) -> Trial:
@@ -61,8 +56,8 @@ def faults(trial: Trial, outcome: Outcome) -> list[str]:
 def best_of_the_rule(trial: Trial, steps: int = RULE_STEPS) -> Outcome | None:
     """Return the fastest run that fits, over the rule's variants and limits, or None if none fits."""
     room_kib = (trial.budget_bytes - _planner.default_overhead_bytes(trial.provider)) // KIB
-    fitting = []
-    for statistics_file, settings in _rule_variants(trial):
+    feeds, fitting = gpu_models.feeds_for(trial.input_name, trial.shape), []
+    for statistics_file, settings in rule_settings(Path(trial.model), feeds):
         low, high = 0, 4 * room_kib
         for _ in range(steps):
             limit_kib = max(1, (low + high) // 2)
@@ -74,20 +69,6 @@ def best_of_the_rule(trial: Trial, steps: int = RULE_STEPS) -> Outcome | None:
             else:
                 high = limit_kib
     return min(fitting, key=lambda outcome: outcome.seconds, default=None)
-
-
-def _rule_variants(trial: Trial) -> Iterator[tuple[str, dict[str, str]]]:
-    yield "", {}
-    yield "", {"session.max_shape_override": f"{trial.input_name}:[{','.join(map(str, trial.shape))}]"}
-    statistics_file = f"{Path(trial.model).stem}.csv"  # ONNX Runtime keeps it beside the model.
-    options = ort.SessionOptions()
-    options.enable_mem_pattern = False
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC  # The graph that the rule walks.
-    options.add_session_config_entry("session.collect_node_memory_stats_to_file", statistics_file)
-    ort.InferenceSession(trial.model, options, [CPU_PROVIDER]).run(
-        None, gpu_models.feeds_for(trial.input_name, trial.shape)
-    )
-    yield statistics_file, {}
 
 
 def main() -> int:

@@ -30,8 +30,11 @@ class _Graph:
     def save(self, path: Path, source: onnx.ValueInfoProto, result_dims: list[int | str]) -> Path:
         self.nodes[-1].output[0] = "output"
         result = helper.make_tensor_value_info("output", TensorProto.FLOAT, result_dims)
-        graph = helper.make_graph(self.nodes, path.stem, [source], [result], self.weights)
-        onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=10), path)
+        graph = helper.make_graph(self.nodes, path.stem, [source], [result])
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=10)
+        model.graph.initializer.extend(self.weights)
+        too_large = sum(weight.ByteSize() for weight in self.weights) >= onnx.checker.MAXIMUM_PROTOBUF
+        onnx.save(model, path, save_as_external_data=too_large, location=f"{path.stem}.bin")
         return path
 
 

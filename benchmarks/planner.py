@@ -1,9 +1,9 @@
 """The planner against ONNX Runtime's budget rule, and its own cost: `python -m benchmarks.planner [MODEL]...`.
 
-Latencies are modelled, for CUDA on a fixed profile. Planning times and memory are measured.
+The rule's placements are real. Latencies are modelled, for CUDA on a fixed profile.
+Planning times and memory are measured.
 """
 
-import argparse
 import re
 import statistics
 import subprocess
@@ -18,7 +18,8 @@ from vrambudget._costs.providers import CUDA
 from vrambudget._planner import HardwareProfile, Planner
 from vrambudget._sizes import GIB, MIB
 
-from .planner_baseline import NO_MARGINS, longest_prefix_seconds, rule_seconds
+from .arguments import chosen
+from .planner_baseline import NO_MARGINS, ask_the_rule, longest_prefix_seconds, rule_seconds
 from .planner_models import write_huge_model
 
 PROFILE = HardwareProfile("benchmark", 20e12, 900e9, 5e-6, 0.3e12, 50e9, 2, 16e9, 10e-6)
@@ -62,10 +63,12 @@ def budget_at(planner: Planner, share: float) -> int:
 def compare(name: str, margins: bool) -> list[Case]:
     planner = planner_for(name, provider=CUDA if margins else NO_MARGINS, effort="best")
     analysis, cases = planner.analysis, []
-    for share in SHARES:
-        plan = planner.plan(budget_at(planner, share))
+    plans = [planner.plan(budget_at(planner, share)) for share in SHARES]
+    placed = ask_the_rule(name, [plan.arena_limit_bytes for plan in plans])
+    for share, plan, variants in zip(SHARES, plans, placed, strict=True):
         room_bytes, seconds = plan.arena_limit_bytes, plan.latency_seconds
-        rule, prefix = rule_seconds(analysis, room_bytes), longest_prefix_seconds(analysis.problem, room_bytes)
+        rule = rule_seconds(analysis.problem, variants, room_bytes)
+        prefix = longest_prefix_seconds(analysis.problem, room_bytes)
         default = analysis.problem.seconds(analysis.choose(plan.budget_bytes, "default")[0])
         cases.append(Case(rule / seconds, prefix / seconds, rule / default, seconds / plan.bound_seconds - 1))
         print(
@@ -130,16 +133,11 @@ def huge_model_memory() -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(WORKLOADS))
-    parser.add_argument("--only", choices=["speed", "cost"])
-    arguments = parser.parse_args()
-    if unknown := set(arguments.models) - set(WORKLOADS):
-        parser.error(f"no model {unknown.pop()!r}: choose from {', '.join(WORKLOADS)}")
-    names, results = arguments.models or list(WORKLOADS), []
-    if arguments.only != "cost":
+    names, parts = chosen(__doc__, ["speed", "cost"])
+    results = []
+    if "speed" in parts:
         results += speed(names, margins=False) + speed(names, margins=True)
-    if arguments.only != "speed":
+    if "cost" in parts:
         print("\nThe cost of planning, from the file to the plan, less imports and any sample run")
         results += [met for name in names if name in TIMED for met in planning_time(name)] + [huge_model_memory()]
     return not all(results)

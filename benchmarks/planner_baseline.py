@@ -1,49 +1,63 @@
-"""ONNX Runtime's own budget rule, which only its CUDA provider obeys, on the planner's model of time and memory.
+"""ONNX Runtime's own budget rule, costed on the planner's model of time and memory.
 
-The rule adds up a cost for each node in execution order, and stops for good at the first one past the limit.
+The rule adds up a cost for each node in execution order, and stops for good at the first one past the limit. Only the
+CUDA provider obeys it, so that provider is asked, in a process that has the stand-in CUDA runtime.
 """
 
 import dataclasses
-from collections.abc import Callable
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
+import onnxruntime as ort
 
+from harness import cuda_provider
+from harness.models import WORKLOADS, Feeds
+from harness.tools import ROOT
 from vrambudget._costs import arenas
 from vrambudget._costs.providers import CUDA
-from vrambudget._graph.sizing import smallest_sizes
-from vrambudget._graph.tensors import Node, Tensor
-from vrambudget._planner.analysis import Analysis
+from vrambudget._graph.source import read_model
 from vrambudget._planner.problem import Choice, Problem
+from vrambudget._providers.kernels import CPU_PROVIDER, assignment
+from vrambudget._sizes import KIB
 
-_SAFETY_FACTOR = 1.5
 # Weights and live tensors alone: no workspace, no rounding and no arena slack.
-NO_MARGINS = dataclasses.replace(CUDA, held_bytes=arenas.exact, workspace=lambda _: [], weight_grain=1)
+NO_MARGINS = dataclasses.replace(CUDA, held_bytes=arenas.exact, workspace=lambda _: [], weight_grain=1, least_factor=1)
+
+Sides = Mapping[str, bool]  # Whether each node that ONNX Runtime lists is on the GPU.
 
 
-def rule_variants(analysis: Analysis, room_bytes: int) -> dict[str, Choice]:
-    """Return the placement from each of the three ways in which the rule can cost a node."""
-    least = smallest_sizes(analysis.request.model, analysis.request.shapes)
-    workspace = analysis.problem.provider.workspace
+def rule_settings(model: Path, feeds: Feeds) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield the statistics file and the config entries for each of the rule's three ways of costing a node.
 
-    def written(node: Node, static_only: bool = False) -> int:
-        return sum(t.size_bytes for t in node.writes if not static_only or least.get(t.name) == t.size_bytes)
-
-    def recorded(node: Node, weights: int) -> int:
-        return sum(t.size_bytes for t in node.reads if not t.weight) + weights + written(node) + sum(workspace(node))
-
-    costs = {
-        "static shapes": lambda node, weights: _SAFETY_FACTOR * (weights + written(node, static_only=True)),
-        "shapes given": lambda node, weights: _SAFETY_FACTOR * (weights + written(node)),
-        "statistics file": recorded,
-    }
-    return {name: _fill(analysis.problem, cost, room_bytes) for name, cost in costs.items()}
+    ONNX Runtime writes that file beside the model.
+    """
+    yield "", {}
+    shapes = (f"{name}:[{','.join(map(str, value.shape))}]" for name, value in feeds.items())
+    yield "", {"session.max_shape_override": ";".join(shapes)}
+    statistics_file = f"{model.stem}.csv"
+    options = _options({"session.collect_node_memory_stats_to_file": statistics_file})
+    ort.InferenceSession(model, options, [CPU_PROVIDER]).run(None, feeds)
+    yield statistics_file, {}
 
 
-def rule_seconds(analysis: Analysis, room_bytes: int) -> float:
-    """The fastest variant that really fits, or the CPU alone if all overshoot."""
-    problem = analysis.problem
-    fitting = [choice for choice in rule_variants(analysis, room_bytes).values() if problem.fits(choice, room_bytes)]
-    return min(map(problem.seconds, fitting), default=problem.cpu_seconds)
+def ask_the_rule(name: str, limits_bytes: Sequence[int]) -> list[list[Sides]]:
+    """Return, for each limit, the real placement from each variant."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", __spec__.name, name, folder, *map(str, limits_bytes)]
+        env = os.environ | cuda_provider.provider_env(Path(folder))
+        return list(json.loads(subprocess.check_output(command, env=env, cwd=ROOT).splitlines()[-1]))
+
+
+def rule_seconds(problem: Problem, variants: Sequence[Sides], room_bytes: int) -> float:
+    """The fastest variant that really fits, or the CPU alone if that is faster or all overshoot."""
+    choices = [_as_choice(problem, sides) for sides in variants]
+    return min([problem.cpu_seconds, *(problem.seconds(each) for each in choices if problem.fits(each, room_bytes))])
 
 
 def longest_prefix_seconds(problem: Problem, room_bytes: int) -> float:
@@ -62,15 +76,39 @@ def _in_order(problem: Problem) -> list[int]:
     return [node for node in order if problem.group_of[node] >= 0]
 
 
-def _fill(problem: Problem, cost: Callable[[Node, int], float], limit_bytes: int) -> Choice:
-    choice, total = np.zeros(problem.size, bool), 0.0
-    counted: set[Tensor] = set()
-    for index in _in_order(problem):
-        node = problem.flows.nodes[index]
-        weights = {tensor for tensor in node.reads if tensor.weight} - counted
-        total += cost(node, sum(tensor.size_bytes for tensor in weights))
-        if total > limit_bytes:
-            break
-        counted |= weights
-        choice[problem.group_of[index]] = True
+def _as_choice(problem: Problem, sides: Sides) -> Choice:
+    """A node that ONNX Runtime has merged or renamed takes the side of the one before it."""
+    choice, side = np.zeros(problem.size, bool), False
+    for node in _in_order(problem):
+        side = sides.get(problem.flows.nodes[node].name, side)
+        choice[problem.group_of[node]] |= side
     return choice
+
+
+def _options(config: Mapping[str, str]) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.enable_mem_pattern = False
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC  # The graph that the rule walks.
+    for entry in config.items():
+        options.add_session_config_entry(*entry)
+    return options
+
+
+def _place(model: Path, limit_bytes: int, statistics_file: str, settings: dict[str, str]) -> Sides:
+    rule = {"session.resource_cuda_partitioning_settings": f"{limit_bytes // KIB},{statistics_file}"}
+    options = _options(settings | rule | {"session.record_ep_graph_assignment_info": "1"})
+    on_cpu, on_gpu = assignment(ort.InferenceSession(model, options, [CUDA.name], enable_fallback=False))
+    return dict.fromkeys(on_cpu, False) | dict.fromkeys(on_gpu, True)
+
+
+def _answer(name: str, folder: str, *limits_bytes: str) -> None:
+    ort.set_default_logger_severity(3)
+    workload, model = WORKLOADS[name], Path(folder, "model.onnx")
+    source = read_model(workload.path())
+    model.write_bytes(source.with_weights()[0].SerializeToString())  # With the planner's names for nameless nodes.
+    variants = list(rule_settings(model, workload.feeds(*workload.largest)))
+    print(json.dumps([[_place(model, int(limit), *variant) for variant in variants] for limit in limits_bytes]))
+
+
+if __name__ == "__main__":
+    _answer(*sys.argv[1:])

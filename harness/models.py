@@ -3,6 +3,7 @@
 `python -m harness.models` gets them all.
 """
 
+import functools
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnxruntime
 from filelock import FileLock
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
@@ -21,6 +23,7 @@ from .tools import CACHE, ROOT
 Feeds = dict[str, NDArray[Any]]
 _BUILT = CACHE / "models"
 _EXPORTERS = ("torch==2.13.0", "transformers==5.27.1", "onnx==1.24.0")
+_EXCITATION, _PITCH = "/decoder/decoder/generator/Concat_3_output_0", "/encoder/F0_proj/Conv_output_0"
 
 
 def minilm() -> Path:
@@ -39,6 +42,15 @@ def kokoro() -> Path:
     return _download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
 
 
+def kokoro_pinned() -> Path:
+    """Kokoro with its excitation as an input, and the pitch that it comes from as an output.
+
+    Kokoro takes the sine of phases of thousands of radians, and then the angle of that signal's spectrum, which jumps
+    by 2 pi on a rounding error. So its audio cannot be compared between any two runs that round differently. This can.
+    """
+    return _build("kokoro_pinned", _cut_out_excitation)
+
+
 def resnet50() -> Path:
     return _build("resnet50", _export)
 
@@ -51,6 +63,7 @@ def vgg19() -> Path:
     return _build("vgg19", _fill_light_model)
 
 
+@functools.cache
 def _download(repository: str, file: str) -> Path:
     """The path is one of the hub cache's links, as users pass it."""
     return Path(hf_hub_download(repository, file, cache_dir=CACHE / "huggingface"))
@@ -92,6 +105,15 @@ def _fill_light_model(name: str, path: Path) -> None:
     onnx.save(model, path, format="protobuf")
 
 
+def _cut_out_excitation(_: str, path: Path) -> None:
+    model = onnx.load(kokoro())
+    graph = model.graph
+    graph.input.append(onnx.helper.make_tensor_value_info(_EXCITATION, onnx.TensorProto.FLOAT, [1, 22, "frames"]))
+    graph.output.append(onnx.helper.make_tensor_value_info(_PITCH, onnx.TensorProto.FLOAT, None))
+    names = ([value.name for value in values] for values in (graph.input, graph.output))
+    onnx.save(onnx.utils.Extractor(model).extract_model(*names), path, format="protobuf")
+
+
 def _tokens(*shape: int, below: int) -> NDArray[np.int64]:
     return np.random.default_rng(shape).integers(1, below, shape)
 
@@ -117,6 +139,13 @@ def _speech(length: int) -> Feeds:
     return {"input_ids": _tokens(1, length, below=150), "style": _floats(1, 256) / 10, "speed": np.ones(1, np.float32)}
 
 
+def _pinned_speech(length: int) -> Feeds:
+    model, feeds = onnx.load(kokoro()), _speech(length)
+    model.graph.output.add(name=_EXCITATION)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    return feeds | {_EXCITATION: session.run([_EXCITATION], feeds)[0]}
+
+
 @dataclass(frozen=True)
 class Workload:
     """A model, seeded inputs of any size for it, the largest size, which is the one planned, and smaller ones."""
@@ -139,6 +168,7 @@ WORKLOADS = {
     "kokoro": Workload(kokoro, _speech, (64,), [(length,) for length in (8, 44, 16, 30, 3)]),
     "vgg19": Workload(vgg19, lambda batch: {"data_0": _floats(batch, 3, 224, 224)}, (1,)),
 }
+KOKORO_PINNED = Workload(kokoro_pinned, _pinned_speech, (64,), [(8,)])
 
 if __name__ == "__main__":
     for workload in WORKLOADS.values():

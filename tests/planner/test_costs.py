@@ -76,14 +76,24 @@ def test_no_allocator_holds_less_than_is_live(lives):
     buffers = [arenas.Buffer(first, first + length, size, size // 3) for first, length, size in lives]
     live = max(sum(b.size_bytes for b in buffers if b.first <= step <= b.last) for step in range(30))
     assert arenas.exact(buffers) == live
-    assert live <= arenas.replay_arena(buffers) <= arenas.arena(buffers)
+    block = arenas.arena(buffers) - arenas.BESIDE_BLOCK_BYTES
+    assert not live or (block >= 1.5 * live and arenas.block_holds(block, buffers))
+    assert live <= 256 or not arenas.block_holds(live - 256, buffers)
     assert live <= arenas.buckets(buffers)
 
 
-def test_the_arena_cannot_join_two_regions():
-    growing = [arenas.Buffer(step, step, size * MIB, 0) for step, size in enumerate([1, 2, 3])]
-    assert arenas.replay_arena(growing) == 6 * MIB
-    assert arenas.replay_arena([b._replace(size_bytes=4 * MIB - b.size_bytes) for b in growing]) == 3 * MIB
+def test_the_block_is_larger_where_small_buffers_keep_its_free_chunks_apart():
+    rising = [arenas.Buffer(step, step, (10 + step) * MIB, 0) for step in range(5)]
+    wedges = [arenas.Buffer(step, 5, 14 * MIB // 100, 0) for step in range(5)]
+    buffers = [each for pair in zip(rising, wedges, strict=True) for each in pair]
+    assert arenas.arena(buffers) > 1.7 * arenas.exact(buffers)
+    falling = [arenas.Buffer(step, step, size * MIB, 0) for step, size in enumerate([3, 2, 1])]
+    assert arenas.arena(falling) == 4.5 * MIB + arenas.BESIDE_BLOCK_BYTES
+
+
+def test_a_freed_chunk_is_not_joined_with_the_untouched_end():
+    rising = [arenas.Buffer(step, step, size * MIB, 0) for step, size in enumerate([1, 3])]
+    assert [arenas.block_holds(size * MIB, rising) for size in (3, 4)] == [False, True]
 
 
 def test_operators_are_listed_with_why_they_stay_on_the_cpu():

@@ -76,6 +76,6 @@ def test_the_provider_and_its_table_agree():
 def test_live_tensors_match_the_cpu_arena():
     runs = [SENTENCES(4, 64), SENTENCES(3, 17), SENTENCES(4, 64)]
     buffers = trials.one_device_buffers(planner(models.minilm(), sample_inputs=runs[0]).analysis.graph)
-    requested, held = trials.cpu_arena_bytes(models.minilm(), runs, fused=False)
+    requested, growth = trials.cpu_arena_bytes(models.minilm(), runs, False, arenas.arena(buffers))
     assert arenas.exact(buffers) == pytest.approx(requested, rel=0.02)
-    assert held <= arenas.arena(buffers)
+    assert growth == 0 < trials.cpu_arena_bytes(models.minilm(), runs, False, requested - MIB)[1]

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto
 
-from benchmarks.planner_baseline import NO_MARGINS, rule_seconds
+from benchmarks.planner_baseline import NO_MARGINS, longest_prefix_seconds
 from harness import models
 from tests.planner.graphs import PROFILE, chain, model, node, planner, value, weight
 from vrambudget._errors import InputError
@@ -78,7 +78,9 @@ def test_every_plan_fits_adds_up_and_beats_the_rule(proto, share, provider, over
     assert all(made.device == "cpu" for made in plan.nodes if made.op_type == "Hardmax")
     assert plan.uses_gpu == (budget >= plan.smallest_useful_bytes > 0)
     if plan.is_split:
-        assert plan.latency_seconds <= rule_seconds(planned.analysis, max(0, budget - overhead)) * 1.003
+        assert (
+            plan.latency_seconds <= longest_prefix_seconds(planned.analysis.problem, max(0, budget - overhead)) * 1.003
+        )
 
 
 def test_a_budget_within_the_overhead_leaves_the_gpu_alone():
@@ -121,7 +123,7 @@ def test_minilm_leaves_its_embedding_table_on_the_cpu_the_same_way_each_time():
     assert plan == again.plan(budget)
     assert plan.largest_tensors[0].shape == (30522, 384) and not plan.largest_tensors[0].on_gpu
     assert all(made.device == "gpu:0" for made in plan.nodes if made.op_type == "MatMul")
-    assert plan.latency_seconds * 3 < rule_seconds(planned.analysis, budget)
+    assert plan.latency_seconds * 3 < longest_prefix_seconds(planned.analysis.problem, budget)
 
 
 def test_a_slower_cpu_makes_a_split_slower():

@@ -1,6 +1,7 @@
 """What a provider's allocator holds in order to serve one run's buffers. It is more than what is live."""
 
 import bisect
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,8 +13,10 @@ from .._sizes import KIB, MIB
 # The WebGPU provider's buffer sizes.
 _SMALL_BUCKETS = (64, 128, 256, 512, *(KIB << power for power in range(1, 14)))
 _BUCKETS = np.array([*_SMALL_BUCKETS, *(int(mib * MIB) for mib in (12, 16, 25, 32, 42.1875, 56.25, 64, 128, 160))])
-_ARENA_GRAIN, _ARENA_DEAD_BYTES, _ARENA_RUNS = 256, 128 * MIB, 3
-_ARENA_MARGIN, _ARENA_LEAST = 1.05, 1.5  # Times the replay, and times what is live.
+_ARENA_GRAIN, _ARENA_DEAD_BYTES = 256, 128 * MIB
+BLOCK_FACTOR = 1.5  # The arena's block is at least this many times what is live.
+BESIDE_BLOCK_BYTES = _ARENA_GRAIN  # The scalar input that is added to a split model.
+_BLOCK_STEP = 1.05
 
 
 class Buffer(NamedTuple):
@@ -37,13 +40,15 @@ def exact(buffers: Sequence[Buffer]) -> int:
 
 
 def arena(buffers: Sequence[Buffer]) -> int:
-    """ONNX Runtime's arena, with a margin.
+    """ONNX Runtime's arena, which is given one block before the first run. Every run finds the block whole again.
 
-    Fusions and smaller inputs change the order of requests. A small buffer may then split the region that the largest
-    needs, which takes a new one.
+    Fusions and smaller inputs change the order of requests, so a block a step smaller must hold the run as well.
     """
-    largest = max((buffer.size_bytes for buffer in buffers), default=0)
-    return int(max(replay_arena(buffers) * _ARENA_MARGIN + largest, exact(buffers) * _ARENA_LEAST))
+    requests = _requests(buffers)
+    block = math.ceil(exact(buffers) * BLOCK_FACTOR)
+    while not (_holds(int(block / _BLOCK_STEP), requests) and _holds(block, requests)):
+        block = math.ceil(block * _BLOCK_STEP) + _ARENA_GRAIN
+    return _rounded(block) + (BESIDE_BLOCK_BYTES if block else 0)
 
 
 def buckets(buffers: Sequence[Buffer]) -> int:
@@ -61,50 +66,62 @@ def buckets(buffers: Sequence[Buffer]) -> int:
     return held
 
 
-def replay_arena(buffers: Sequence[Buffer]) -> int:
-    """Return what the arena holds after a few runs, when it grows by just what is asked for (`kSameAsRequested`)."""
-    events = [(buffer.first, False, index) for index, buffer in enumerate(buffers) if buffer.size_bytes]
-    events += [(buffer.last, True, index) for index, buffer in enumerate(buffers) if buffer.size_bytes]
-    events.sort()
-    sizes = [-(-buffer.size_bytes // _ARENA_GRAIN) * _ARENA_GRAIN for buffer in buffers]
-    pool = _Arena()
+def block_holds(block_bytes: int, buffers: Sequence[Buffer]) -> bool:
+    """Whether the arena can serve one run from a block of this size."""
+    return _holds(block_bytes, _requests(buffers))
+
+
+def _rounded(size: int) -> int:
+    return -(-size // _ARENA_GRAIN) * _ARENA_GRAIN
+
+
+def _requests(buffers: Sequence[Buffer]) -> list[tuple[int, int]]:
+    """Return, in order, each buffer's number with its size where it is taken, and with 0 where it is released."""
+    first, last, size, _ = _columns(buffers)
+    numbers = np.flatnonzero(size)
+    order = np.argsort(np.concatenate([2 * first[numbers], 2 * last[numbers] + 1]), kind="stable")
+    sizes = np.concatenate([-(-size[numbers] // _ARENA_GRAIN) * _ARENA_GRAIN, np.zeros_like(numbers)])
+    return list(zip(np.tile(numbers, 2)[order].tolist(), sizes[order].tolist(), strict=True))
+
+
+def _holds(block_bytes: int, requests: list[tuple[int, int]]) -> bool:
+    block = _Block(_rounded(block_bytes))
     taken: dict[int, tuple[int, int]] = {}
-    for _ in range(_ARENA_RUNS):
-        before = pool.held_bytes
-        for _, ends, index in events:
-            if ends:
-                pool.release(*taken[index])
-            else:
-                taken[index] = pool.take(sizes[index])
-        if pool.held_bytes == before:
-            break
-    return pool.held_bytes
+    for number, size in requests:
+        if not size:
+            block.release(*taken[number])
+        elif chunk := block.take(size):
+            taken[number] = chunk
+        else:
+            return False
+    return True
 
 
-class _Arena:
-    """Best fit, with free neighbours joined within a region. Regions lie a byte apart, so they are never joined."""
+class _Block:
+    """Best fit. Free neighbours are joined, but not with the untouched end, which belongs to no CUDA stream yet."""
 
-    def __init__(self) -> None:
-        self.held_bytes = self._top = 0
+    def __init__(self, size: int) -> None:
+        self._untouched = 0
         self._free: list[tuple[int, int]] = []  # Size and address, in order.
         self._size_at: dict[int, int] = {}
         self._start_before: dict[int, int] = {}
+        self._add(0, size)
 
-    def take(self, size: int) -> tuple[int, int]:
+    def take(self, size: int) -> tuple[int, int] | None:
         at = bisect.bisect_left(self._free, (size, 0))
         if at == len(self._free):
-            self.held_bytes += size
-            self._top += size + 1
-            return self._top - size, size
+            return None
         found, address = self._free[at]
         self._remove(address)
         if found < 2 * size and found - size < _ARENA_DEAD_BYTES:
-            return address, found
-        self._add(address + size, found - size)
+            size = found
+        else:
+            self._add(address + size, found - size)
+        self._untouched = max(self._untouched, address + size)
         return address, size
 
     def release(self, address: int, size: int) -> None:
-        if address + size in self._size_at:
+        if address + size in self._size_at and address + size != self._untouched:
             size += self._remove(address + size)
         if address in self._start_before:
             address = self._start_before[address]

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import NamedTuple
 
+import onnx
+
 from .._graph.tensors import Graph, Node, Tensor
 from .._graph.walk import execution_order
 from .arenas import Buffer
@@ -21,8 +23,12 @@ _FIRST_HOST_INPUT = dict.fromkeys(["ConstantOfShape", "If", "Range"], 0) | dict.
 )
 
 
+def first_host_input(node: onnx.NodeProto) -> int:
+    return _FIRST_HOST_INPUT.get(node.op_type, len(node.input))
+
+
 def host_inputs(node: Node) -> set[Tensor]:
-    first = _FIRST_HOST_INPUT.get(node.op_type, len(node.inputs))
+    first = first_host_input(node.proto)
     return {tensor for tensor in node.inputs[first:] if tensor and tensor not in node.inputs[:first]} - {*node.captured}
 
 

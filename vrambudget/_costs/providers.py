@@ -1,7 +1,7 @@
 """What each GPU provider costs beyond the model's own tensors."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .._errors import InputError
 from .._grant import CUDA_CONTEXT_BYTES
@@ -23,6 +23,8 @@ class Provider:
     held_bytes: Callable[[Sequence[arenas.Buffer]], int]
     workspace: Callable[[Node], list[int]]  # The buffers that a node needs while it runs.
     weight_grain: int = 1
+    least_factor: float = 1.0  # `held_bytes` is never less than this many times what is live.
+    crowding: float = 1.0  # Runs that overlap each hold this many times what one holds alone.
     keeps_smaller_buffers: bool = False
     config: Mapping[str, str] = field(default_factory=dict)  # Session config entries that the estimate relies on.
     options: Mapping[str, str] = field(default_factory=dict)  # And provider options.
@@ -62,10 +64,23 @@ def _webgpu_workspace(node: Node) -> list[int]:
 
 
 CUDA = Provider(
-    "CUDAExecutionProvider", CUDA_CONTEXT_BYTES, "CUDAExecutionProvider", arenas.arena, _cuda_workspace, 256
+    "CUDAExecutionProvider",
+    CUDA_CONTEXT_BYTES,
+    "CUDAExecutionProvider",
+    arenas.arena,
+    _cuda_workspace,
+    weight_grain=256,
+    least_factor=arenas.BLOCK_FACTOR,
+    crowding=5 / 3,  # Each run has its own stream, and the arena neither lends nor joins another stream's free chunks.
 )
 # TensorRT lays out its own memory, which has not been measured. CUDA's figures stand in, with more for its runtime.
-TENSORRT_RTX = Provider("NvTensorRTRTXExecutionProvider", 768 * MIB, CUDA.name, arenas.arena, _cuda_workspace, 256)
+TENSORRT_RTX = replace(
+    CUDA,
+    name="NvTensorRTRTXExecutionProvider",
+    overhead_bytes=768 * MIB,
+    held_bytes=lambda buffers: 2 * arenas.exact(buffers),
+    least_factor=2.0,
+)
 WEBGPU = Provider(
     "WebGpuExecutionProvider",
     0,

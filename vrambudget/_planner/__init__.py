@@ -1,5 +1,6 @@
 """The search for the fastest placement that fits, and saved plans. The rest of the library imports only from here."""
 
+from .._costs.arenas import BESIDE_BLOCK_BYTES
 from .._costs.calibration import calibrate
 from .._costs.hardware import HardwareProfile, cpu_threads, profile_for
 from .._costs.providers import canonical_provider, default_overhead_bytes
@@ -7,13 +8,15 @@ from .._graph.inputs import InputInfo, ModelInfo, describe_model
 from .._graph.source import ModelSource
 from .._graph.tensors import UnknownShapeError
 from .._providers.kernels import OpenSession
-from .annotate import PreparedModel, misplaced, prepare
+from .annotate import BLOCK_INPUT, PreparedModel, misplaced, prepare
 from .listing import Operator, OperatorListing, list_operators
 from .planner import Planner, default_cache_dir, make_plan, sweep
 from .request import EFFORTS
 from .result import CPU, GPU, MemoryBreakdown, NodePlan, Plan, Step, TensorPlan
 
 __all__ = [
+    "BESIDE_BLOCK_BYTES",
+    "BLOCK_INPUT",
     "CPU",
     "EFFORTS",
     "GPU",

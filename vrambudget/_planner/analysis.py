@@ -16,7 +16,7 @@ from .request import Request
 from .result import MemoryBreakdown, Plan
 from .rules import find_rules
 
-_ALWAYS_REFINED_GROUPS, _DEFAULT_WORK = 60, 0.1  # The program is quick for so few.
+_ALWAYS_REFINED_GROUPS, _DEFAULT_WORK = 60, 0.025  # The program is quick for so few.
 _MOST_REFINED_GROUPS = 10_000
 _SIZING = "Working out the size of each tensor"
 

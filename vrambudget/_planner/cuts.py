@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -100,12 +101,21 @@ class Search:
                 break  # Barring more only takes choices away.
             best = self.between(problem.least, unpriced, best)
             limit = problem.working_bytes[unpriced & ~problem.least].max(initial=0) / _LIMIT_RATIO
+            if unpriced is self.worthwhile:
+                best = self._with_islands(limit, best)
             unpriced = network.cut(0.0, problem.least, unpriced & (problem.working_bytes <= limit))
         # What is left may hold groups that are a worse bargain than one that did not fit.
         spare = self.room_bytes - problem.memory(best).total_bytes
         small = self.worthwhile & (problem.own_weight_bytes <= spare)
         small &= problem.working_bytes <= problem.working_bytes[best].max(initial=0)
         return self.between(best, network.cut(0.0, best, small), best)
+
+    def _with_islands(self, limit: float, best: Choice) -> Choice:
+        """Where large tensors crowd the GPU, keep them on the host, but for the groups that repay their own copies."""
+        problem = self.problem
+        repays = problem.saved_seconds > problem.own_link_seconds
+        allowed = self.worthwhile & (repays | (problem.working_bytes <= limit))
+        return self.between(problem.least, self._network.cut(0.0, problem.least, allowed), best)
 
     def between(self, kept: Choice, wanted: Choice, best: Choice) -> Choice:
         """Look between a choice that fits and a faster one that contains it, for one that fits and beats `best`."""
@@ -143,15 +153,29 @@ class Search:
 
     def _fill(self, fitting: Choice, over: Choice, best: Choice) -> Choice:
         """Like layers all change sides at one price. Take as many of them as fit, from one end and then the other."""
-        seconds, between = self.problem.seconds, np.flatnonzero(over & ~fitting)
-        best = min(best, fitting, key=seconds)
-        for ordered in (between, between[::-1]) if seconds(over) < seconds(best) else ():
-            low, high = 0, len(ordered)
-            while high - low > max(1, len(ordered) // _FILL_STEPS):
-                middle = (low + high) // 2
-                choice = self._network.cut(0.0, fitting, np.isin(np.arange(len(fitting)), ordered[:middle]))
-                if seconds(choice) >= seconds(best) or self._fits(choice):
-                    low, best = middle, min(best, choice, key=seconds)
-                else:
-                    high = middle
+        problem, between = self.problem, np.flatnonzero(over & ~fitting)
+        best = min(best, fitting, key=problem.seconds)
+        if problem.seconds(over) >= problem.seconds(best):
+            return best
+        # More groups seldom have less live, so the weights alone rule out most lengths, with no full estimate.
+        weights_room = self.room_bytes - problem.memory(fitting).live_bytes / problem.runs * problem.least_factor
+        for ordered in (between, between[::-1]):
+            length, longest = self._longest(fitting, ordered, best, lambda c: problem.weight_bytes(c) <= weights_room)
+            if longest is not best and not self._fits(longest):
+                longest = self._longest(fitting, ordered[:length], best, self._fits)[1]
+            best = longest
         return best
+
+    def _longest(
+        self, fitting: Choice, ordered: NDArray[np.intp], best: Choice, accepts: Callable[[Choice], bool]
+    ) -> tuple[int, Choice]:
+        """Bisect on how many of `ordered` may join `fitting`. Return that, and the fastest choice accepted."""
+        seconds, low, high = self.problem.seconds, 0, len(ordered)
+        while high - low > max(1, len(ordered) // _FILL_STEPS):
+            middle = (low + high) // 2
+            choice = self._network.cut(0.0, fitting, np.isin(np.arange(len(fitting)), ordered[:middle]))
+            if seconds(choice) >= seconds(best) or accepts(choice):
+                low, best = middle, min(best, choice, key=seconds)
+            else:
+                high = middle
+        return low, best

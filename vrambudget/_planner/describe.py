@@ -52,7 +52,7 @@ def _reason(problem: Problem, node: int, room_bytes: int) -> str:
         return "the budget leaves nothing after the provider's overhead"
     group = problem.group_of[node]
     weights, working = int(problem.own_weight_bytes[group]), int(problem.runs * problem.working_bytes[group])
-    if weights + working > room_bytes:
+    if problem.alone_bytes[group] > room_bytes:
         return "its own weights and tensors are more than the budget"
     if problem.saved_seconds[group] <= 0:
         return "no faster on the GPU"

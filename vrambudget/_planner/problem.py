@@ -45,6 +45,8 @@ class Memory(NamedTuple):
 class Problem:
     def __init__(self, flows: Flows, rules: Rules, provider: Provider, profile: HardwareProfile, runs: int) -> None:
         self.flows, self.rules, self.provider, self.runs = flows, rules, provider, runs
+        self._all_runs = runs * provider.crowding if runs > 1 else 1
+        self.least_factor = self._all_runs * provider.least_factor  # Bytes held for each that is live in one run.
         self.node_seconds = np.array([node_seconds(node, profile) for node in flows.nodes]).reshape(-1, 2)
         self.group_of = _groups(len(flows.nodes), rules)  # -1 for a node that cannot leave the CPU.
         self.size = int(self.group_of.max(initial=-1)) + 1
@@ -93,11 +95,16 @@ class Problem:
         if key not in self._memory:
             buffers = self.schedule(choice).buffers
             live, held = arenas.exact(buffers), self.provider.held_bytes(buffers)
-            self._memory[key] = Memory(self.weight_bytes(choice), self.runs * live, self.runs * held)
+            self._memory[key] = Memory(self.weight_bytes(choice), self.runs * live, int(self._all_runs * held))
         return self._memory[key]
 
     def fits(self, choice: Choice, room_bytes: int) -> bool:
-        if self.weight_bytes(choice) + self.runs * self.working_bytes[choice].max(initial=0) > room_bytes:
+        """The quicker ways of saying no come first."""
+        most_live = (room_bytes - self.weight_bytes(choice)) / self.least_factor
+        if self.working_bytes[choice].max(initial=0) > most_live + 1:
+            return False
+        known = np.packbits(choice).tobytes() in self._memory
+        if not known and arenas.exact(self.schedule(choice).buffers) > most_live + 1:
             return False
         return self.memory(choice).total_bytes <= room_bytes
 
@@ -120,7 +127,7 @@ class Problem:
     @cached_property
     def alone_bytes(self) -> NDArray[np.int64]:
         """For each group, the least room in which it could run."""
-        return self.own_weight_bytes + self.runs * self.working_bytes
+        return self.own_weight_bytes + (self.least_factor * self.working_bytes).astype(np.int64)
 
     @cached_property
     def own_link_seconds(self) -> NDArray[np.float64]:

@@ -1,7 +1,8 @@
 """The thorough search: the placement as a mixed-integer program on HiGHS, limited by work and not by the clock.
 
 The program's memory is linear: the weights, plus a factor times the most that is live at once, where a tensor that
-touches the GPU is live from its making to its last use. Each answer is then checked against the full estimate.
+touches the GPU is live from its making to its last use, in the whole model's order. Each answer is then checked against
+the full estimate. The bound is proven for the program, so a plan whose copies give a thriftier order can beat it.
 """
 
 import itertools
@@ -14,12 +15,13 @@ from scipy import sparse
 from .._costs.flows import HOST
 from .cuts import Search
 from .problem import Choice, Problem
+from .repair import repairs
 
 _UNITS = 1000  # Time and memory are scaled to about this, for the solver's tolerances.
 _LEVELS, _LEVEL_RATIO = 8, 1.25
-_SOLVES, _SMALL_GROUPS = 3, 400
+_SOLVES, _SMALL_GROUPS = 3, 500
 # The limits on one solve, over the number of groups: branch-and-bound nodes, and checks for an interrupt.
-_NODE_WORK, _ROUND_WORK = 100_000, 250_000
+_NODE_WORK, _ROUND_WORK = 400_000, 1_000_000
 # The start is good already, so the costlier ways of looking for a better one are left out.
 _OPTIONS = {
     "output_flag": False,
@@ -53,6 +55,8 @@ def refine(search: Search, start: Choice, effort: float = 1.0) -> Refined:
         if choice is None or problem.seconds(choice) >= problem.seconds(best):
             break
         best, memory = search.between(problem.least, choice, best), problem.memory(choice)
+        for repaired in repairs(problem, choice, room_bytes, problem.seconds(best)):
+            best = search.between(problem.least, repaired, best)
         if memory.total_bytes <= room_bytes:
             break
     return Refined(best, None if bound is None else min(bound, problem.seconds(best)))
@@ -66,7 +70,11 @@ class _Program:
         self._costs: list[float] = (-problem.saved_seconds).tolist()
         self._made: dict[tuple[bool, tuple[int, ...]], int] = {}
         for link in problem.links:
-            if link.on_host or len(link.groups) > 1:
+            if len(link.groups) == 2 and not link.on_host:  # For two, "all" is their sum less "any".
+                self._costs[self._variable(True, link.groups)] += 2 * link.seconds
+                for group in link.groups:
+                    self._costs[group] -= link.seconds
+            elif link.on_host or len(link.groups) > 1:
                 self._costs[self._variable(True, link.groups)] += link.seconds
                 if not link.on_host:
                     self._costs[self._variable(False, link.groups)] -= link.seconds
@@ -165,7 +173,8 @@ class _Program:
         )
 
         count = max(200, int(self._allowed.sum()))
-        solver = _solver(model, effort / count * min(1, _SMALL_GROUPS / count))  # A large one's steps are slower too.
+        slower = max(1, count / _SMALL_GROUPS) ** 1.5  # A large one's steps take longer too.
+        solver = _solver(model, effort / count / slower)
         solver.setSolution(problem.size, np.arange(problem.size, dtype=np.int32), start.astype(float))
         solver.run()
         found, bound = solver.getSolution(), solver.getInfo().mip_dual_bound / per_second

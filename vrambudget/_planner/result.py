@@ -80,7 +80,7 @@ class Plan:
     latency_seconds: float
     whole_latency_seconds: float
     cpu_latency_seconds: float
-    bound_seconds: float | None  # The solver's proven lower bound on the latency, at best effort.
+    bound_seconds: float | None  # The solver's lower bound, where it ran, or the latency if that is less.
 
     def __post_init__(self) -> None:
         """A plan may come from a file."""

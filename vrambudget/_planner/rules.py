@@ -11,7 +11,7 @@ from .._graph.walk import execution_order
 from .._providers import kernels
 from .result import SHAPE_ARITHMETIC
 
-_SMALL_WEIGHT_ELEMENTS = 100  # ONNX Runtime's own threshold.
+SMALL_WEIGHT_ELEMENTS = 100  # ONNX Runtime's own threshold.
 _ABSORBERS = frozenset({"Conv", "Gemm", "MatMul"})
 _ABSORBED = frozenset({"Add", "BatchNormalization", "Mul"})
 
@@ -46,9 +46,9 @@ def _shape_arithmetic(flows: Flows) -> set[int]:
     found = set()
     for index in execution_order([sorted(makers[t] for t in node.reads if t in makers) for node in flows.nodes]):
         node = flows.nodes[index]
-        small = all(t in on_host or (t.weight and t.spec.elements <= _SMALL_WEIGHT_ELEMENTS) for t in node.reads)
+        small = all(t in on_host or (t.weight and t.spec.elements <= SMALL_WEIGHT_ELEMENTS) for t in node.reads)
         half = any(tensor.spec.element_type in HALF_TYPES for tensor in node.reads)
-        tiny = all(tensor.spec.elements <= _SMALL_WEIGHT_ELEMENTS for tensor in node.writes)
+        tiny = all(tensor.spec.elements <= SMALL_WEIGHT_ELEMENTS for tensor in node.writes)
         if small and not half and not on_host.isdisjoint(node.reads) and (tiny or not host_inputs(node)):
             found.add(index)
         if index in found or node.op_type in MEASURES:

@@ -16,6 +16,7 @@ from .._providers.target import Target, find_target
 from .._shares import WorkerPart, declared_workers, device_key, is_shared, part_on
 
 FORK_REMEDY = "create sessions in each worker, after the fork (in the app's startup or lifespan hook, not on import)"
+_NO_LOCK = contextlib.nullcontext()
 
 
 class Account:
@@ -109,7 +110,7 @@ def booking() -> Iterator[None]:
 
 def exclusive(provider: Provider | None) -> contextlib.AbstractContextManager[object]:
     """Hold this to use a session. All of WebGPU's share one device, and two threads on it crash the process."""
-    return _process.webgpu_lock if provider == WEBGPU else contextlib.nullcontext()
+    return _process.webgpu_lock if provider == WEBGPU else _NO_LOCK
 
 
 def account_of(device: Device) -> Account:

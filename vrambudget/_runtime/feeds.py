@@ -1,6 +1,7 @@
 """Inputs: their shapes against the plan, and made-up ones for a warm-up."""
 
 from collections.abc import Mapping, Sequence
+from operator import gt
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,8 @@ def check_shape(name: str, shape: Sequence[int], planned: PlannedShapes) -> None
 
 def check_feeds(feeds: Mapping[str, Any], planned: PlannedShapes) -> None:
     for name, value in feeds.items():
-        if name in planned and getattr(value, "shape", None) != planned[name]:
+        # Every run pays for this, so an array that fits takes the short way.
+        if name in planned and (type(value) is not np.ndarray or True in map(gt, value.shape, planned[name])):
             check_shape(name, shape_of(value), planned)
 
 

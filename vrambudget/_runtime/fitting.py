@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from .. import _planner
 from .._grant import Device
 from .._log import progress, warn
-from .._planner import Plan, UnknownShapeError
+from .._planner import BLOCK_INPUT, Plan, PreparedModel, UnknownShapeError
 from .._providers.catalog import Provider, UnavailableError, first_line
 from .._providers.target import OutOfMemoryError, is_out_of_memory
 from .._sizes import MIB, format_size
 from . import notices
+from .block import Block, gpu_input
 from .feeds import largest_feeds
 from .live import LiveProvider
 from .options import gpu_options
@@ -21,8 +22,10 @@ from .request import Request
 
 # After each warm-up that runs out of memory, the next plan gets this much of what the last one expected to use.
 _RETREATS = (7 / 8, 3 / 4, 1 / 2, 1 / 2, 1 / 2)
-# The cap is this far above the estimate, where there is room: smaller inputs can fragment the arena.
+# The cap is this far above the estimate, where there is room, for what the block does not hold.
 _SPARE_SHARE, _LEAST_SPARE_BYTES = 1 / 4, 8 * MIB
+# Memory patterns make runs quicker, and need twice the block. They are on where a block is this share of what is left.
+_PATTERN_SHARE = 1 / 16
 _FULL = "it ran out of memory with every plan: look for another process that has filled the GPU"
 
 
@@ -41,6 +44,11 @@ class Loaded(NamedTuple):
     session: Any
     plan: Plan | None
     provider: Provider | None  # None on the CPU.
+    block: Block | None = None
+
+
+def _block_bytes(plan: Plan) -> int:
+    return max(0, plan.memory.activation_bytes + plan.memory.slack_bytes - _planner.BESIDE_BLOCK_BYTES)
 
 
 def label_of(request: Request) -> str:
@@ -105,10 +113,12 @@ class Fitting:
             remedy = notices.request_for(plan.whole_model_bytes, self.request.worker_count, others_bytes)
             notices.check_slowdown(plan, label, self.demands.max_slowdown, f"request {remedy}")
             needed_bytes = plan.gpu_peak_bytes - plan.overhead_bytes
+            patterns = not limit_bytes and self._affords_patterns(plan, needed_bytes)
             wanted_bytes = needed_bytes + spare_bytes if live.target.is_capped else needed_bytes
+            wanted_bytes += _block_bytes(plan) * patterns
             limit_bytes = min(live.arena_room_bytes, max(limit_bytes, wanted_bytes))
             try:
-                session = self._open(plan, limit_bytes, limit_bytes)
+                loaded = self._open_planned(plan, limit_bytes, patterns)
                 break
             except OutOfMemoryError as error:
                 progress(f"Out of GPU memory: {error}")
@@ -124,7 +134,12 @@ class Fitting:
                 raise UnavailableError(_FULL)
         if plan.is_split:
             notices.report_split(plan, label, remedy)
-        return Loaded(session, plan, live.target.provider)
+        return loaded
+
+    def _affords_patterns(self, plan: Plan, needed_bytes: int) -> bool:
+        given, spare_bytes = self.demands.sess_options, self.live.arena_room_bytes - needed_bytes
+        is_wanted = self.live.target.is_capped and (given is None or given.enable_mem_pattern)
+        return is_wanted and _block_bytes(plan) <= spare_bytes * _PATTERN_SHARE
 
     def _load_unplanned(self, unknown: UnknownShapeError) -> Loaded:
         live = self.live
@@ -137,7 +152,8 @@ class Fitting:
             )
         try:
             # What it will use is unknown, so it takes all the room. Free memory is read again for the next model.
-            session = self._open(None, live.arena_room_bytes, weight_bytes if self.is_free else live.arena_room_bytes)
+            charged_bytes = weight_bytes if self.is_free else live.arena_room_bytes
+            session = self._open(_planner.prepare(self.request.model, None), live.arena_room_bytes, charged_bytes)
         except OutOfMemoryError:
             raise UnknownShapeError(f"{unknown}. It ran out of GPU memory while loading, so it needs a plan") from None
         risk = (
@@ -148,28 +164,39 @@ class Fitting:
         warn(f"{label_of(self.request)} has sizes that are not known, so it runs whole {risk}: give shapes= to plan it")
         return Loaded(session, None, live.target.provider)
 
-    def _open(self, plan: Plan | None, limit_bytes: int, charged_bytes: int) -> Any:
+    def _open(self, prepared: PreparedModel, limit_bytes: int, charged_bytes: int, patterns: bool = False) -> Any:
         progress("Loading the model")
-        prepared = _planner.prepare(self.request.model, plan)
         target = dataclasses.replace(self.live.target, options=prepared.provider_options | self.live.target.options)
-        options = gpu_options(self.demands.sess_options, prepared.config)
+        options = gpu_options(self.demands.sess_options, prepared.config, patterns=patterns)
         session = self.live._replace(target=target).open(prepared.model, options, limit_bytes, **self.demands.keywords)
         self.live.account.add_model(session, target.provider, charged_bytes)
-        if plan is not None:
-            if strays := _planner.misplaced(plan, session):
-                raise UnavailableError(
-                    f"it took {len(strays)} nodes that were planned for the CPU, such as {strays[0]!r}: "
-                    "use ONNX Runtime 1.25 or newer, with no placement settings of your own"
-                )
-            self._warm_up(session, plan)
         return session
 
-    def _warm_up(self, session: Any, plan: Plan) -> None:
+    def _open_planned(self, plan: Plan, limit_bytes: int, patterns: bool) -> Loaded:
+        model, target, block = self.request.model, self.live.target, None
+        session = self._open(_planner.prepare(model, plan), limit_bytes, limit_bytes, patterns)
+        if target.is_capped:
+            if not gpu_input(session):
+                del session  # There is no room for two.
+                session = self._open(_planner.prepare(model, plan, always=True), limit_bytes, limit_bytes, patterns)
+            block = Block(gpu_input(session) or BLOCK_INPUT, _block_bytes(plan) * (1 + patterns))
+        if strays := _planner.misplaced(plan, session):
+            raise UnavailableError(
+                f"it took {len(strays)} nodes that were planned for the CPU, such as {strays[0]!r}: "
+                "use ONNX Runtime 1.25 or newer, with no placement settings of your own"
+            )
+        self._warm_up(session, plan, block, runs=1 + patterns)  # A pattern is made in one run and used in the next.
+        return Loaded(session, plan, target.provider, block)
+
+    def _warm_up(self, session: Any, plan: Plan, block: Block | None, runs: int) -> None:
         """Loading can succeed with weights that do not fit, so only a run proves the fit."""
         progress("Warming up at the largest shape")
         dtypes = {name: info.dtype for name, info in _planner.describe_model(self.request.model).inputs.items()}
         try:
-            session.run(None, largest_feeds(plan.input_shapes, dtypes, self.request.sample_inputs or {}))
+            if block:
+                block.reserve(session)
+            for _ in range(runs):
+                session.run(None, largest_feeds(plan.input_shapes, dtypes, self.request.sample_inputs or {}))
         except Exception as error:  # ONNX Runtime's errors share no other base.
             if is_out_of_memory(error):
                 raise OutOfMemoryError(first_line(error)) from None

@@ -15,11 +15,11 @@ _OFF = ("session.use_env_allocators", "session.use_device_allocator_for_initiali
 _ERRORS_ONLY = 3
 
 
-def gpu_options(given: Any, config: Mapping[str, str]) -> Any:
+def gpu_options(given: Any, config: Mapping[str, str], *, patterns: bool = False) -> Any:
     options = _within_cpu_limit(_copy(given))
     if given is None:
         options.log_severity_level = _ERRORS_ONLY  # Else every split gets a warning that some nodes are on the CPU.
-    options.enable_mem_pattern = False  # A second run would take one large block beside the first run's small ones.
+    options.enable_mem_pattern &= patterns  # A pattern takes all of its memory for the whole of a run.
     options.enable_mem_reuse = False  # Reuse lengthens lifetimes.
     options.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
     options.execution_order = ort.ExecutionOrder.DEFAULT

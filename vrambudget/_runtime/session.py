@@ -12,11 +12,12 @@ import onnxruntime as ort
 
 from .._errors import BudgetError, InputError, InputTooLargeError, WorkerError
 from .._log import warn, warn_once
-from .._planner import Plan
+from .._planner import BLOCK_INPUT, Plan
 from .._providers.catalog import WEBGPU, Choice, Providers, first_line, parse_choices
 from .._providers.target import is_out_of_memory
 from .account import FORK_REMEDY, exclusive
 from .binding import CheckedBinding
+from .block import Block, gives_block_back
 from .feeds import PlannedShapes, as_array, check_feeds, covering
 from .fitting import Demands, Loaded
 from .loader import cpu_plan, load
@@ -45,6 +46,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
 
     _loaded: Loaded | None
     _shapes: PlannedShapes
+    _lost_block: bool
 
     def __init__(
         self,
@@ -87,7 +89,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         self._choices = parse_choices(providers, provider_options)
         self._may_replan = replan
         self._pid = os.getpid()
-        self._reloading = threading.Lock()
+        self._reloading = threading.RLock()
         self._turns: queue.SimpleQueue[None] = queue.SimpleQueue()
         for _ in range(concurrent_runs):
             self._turns.put(None)
@@ -114,19 +116,19 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None) -> Any:
         """As ONNX Runtime's. Calls past `concurrent_runs` wait for their turn."""
         try:
-            return self._call("run", input_feed, output_names, input_feed, run_options)
+            return self._call("run", input_feed, run_options, output_names, input_feed, run_options)
         except (InputTooLargeError, BudgetError) as error:
             # With a plan, running out of memory is no reason to expect a different one.
             if not self._may_replan or (isinstance(error, BudgetError) and self._shapes):
                 raise
         self._replan(input_feed)
-        return self._call("run", input_feed, output_names, input_feed, run_options)
+        return self._call("run", input_feed, run_options, output_names, input_feed, run_options)
 
     def run_with_ort_values(
         self, output_names: Sequence[str] | None, input_dict_ort_values: Mapping[str, Any], run_options: Any = None
     ) -> Any:
         return self._call(
-            "run_with_ort_values", input_dict_ort_values, output_names, input_dict_ort_values, run_options
+            "run_with_ort_values", input_dict_ort_values, run_options, output_names, input_dict_ort_values, run_options
         )
 
     def run_with_ortvaluevector(
@@ -134,7 +136,15 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     ) -> None:
         named = {name: feeds[index] for index, name in enumerate(feed_names)}
         self._call(
-            "run_with_ortvaluevector", named, run_options, feed_names, feeds, fetch_names, fetches, fetch_devices
+            "run_with_ortvaluevector",
+            named,
+            run_options,
+            run_options,
+            feed_names,
+            feeds,
+            fetch_names,
+            fetches,
+            fetch_devices,
         )
 
     def io_binding(self) -> Any:
@@ -142,7 +152,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         return CheckedBinding(loaded.session, self._shapes, exclusive(loaded.provider))
 
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
-        self._call("run_with_iobinding", {}, iobinding, run_options)
+        self._call("run_with_iobinding", {}, run_options, iobinding, run_options)
 
     def run_async(
         self,
@@ -164,7 +174,9 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         self._take_turn()
         try:
             check_feeds(input_feed, self._shapes)
-            session, _, provider = self._current()
+            session, _, provider, block = self._current()
+            if block:
+                self._keep_block(session, block, run_options)
             with exclusive(provider):
                 session.run_async(output_names, input_feed, finish, user_data, run_options)
                 if provider == WEBGPU:
@@ -179,6 +191,10 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     def get_outputs(self) -> Any:
         return self._arguments(self._current().session.get_outputs())
 
+    def get_overridable_initializers(self) -> Any:
+        found = self._current().session.get_overridable_initializers()
+        return self._arguments([each for each in found if each.name != BLOCK_INPUT])
+
     def set_providers(
         self, providers: Providers | None = None, provider_options: Sequence[Mapping[Any, Any]] | None = None
     ) -> None:
@@ -190,22 +206,38 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     def enable_fallback(self) -> None:
         warn_once("enable_fallback() has no effect, since falling back would load the model again with no budget")
 
-    def _call(self, method: str, feeds: Mapping[str, Any], *arguments: Any) -> Any:
+    def _call(self, method: str, feeds: Mapping[str, Any], run_options: Any, *arguments: Any) -> Any:
         self._take_turn()
         try:
-            check_feeds(feeds, self._shapes)
-            session, _, provider = self._current()
-            try:
-                with exclusive(provider):
-                    return getattr(session, method)(*arguments)
-            except Exception as error:  # ONNX Runtime's errors share no other base.
-                if not (provider and is_out_of_memory(error)):
-                    raise
-                cause = first_line(error)
-            remedy = "give sample_inputs= like this input" if self._shapes else "give shapes= to have it planned"
-            raise BudgetError(f"The run needed more GPU memory than it may have ({cause}): {remedy}, or request more")
+            return self._call_now(method, feeds, run_options, arguments)
+        except BudgetError:
+            if self._request.concurrent_runs == 1 or not self._shapes:
+                raise
         finally:
             self._turns.put(None)
+        with self._alone():  # Other runs may have had the memory in pieces. Alone, this one finds it whole.
+            return self._call_now(method, feeds, run_options, arguments)
+
+    def _call_now(self, method: str, feeds: Mapping[str, Any], run_options: Any, arguments: tuple[Any, ...]) -> Any:
+        check_feeds(feeds, self._shapes)
+        session, _, provider, block = self._current()
+        try:
+            if block:
+                self._keep_block(session, block, run_options)
+            with exclusive(provider):
+                return getattr(session, method)(*arguments)
+        except Exception as error:  # ONNX Runtime's errors share no other base.
+            if not (provider and is_out_of_memory(error)):
+                raise
+            cause = first_line(error)
+        remedy = "give sample_inputs= like this input" if self._shapes else "give shapes= to have it planned"
+        raise BudgetError(f"The run needed more GPU memory than it may have ({cause}): {remedy}, or request more")
+
+    def _keep_block(self, session: Any, block: Block, run_options: Any) -> None:
+        """A run can ask the arena to give back what is free. The next one then needs the block again."""
+        if self._lost_block:
+            block.reserve(session)
+        self._lost_block = run_options is not None and gives_block_back(run_options)
 
     def _take_turn(self) -> None:
         if os.getpid() != self._pid:
@@ -247,7 +279,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     def _adopt(self, loaded: Loaded) -> None:
         plan = loaded.plan or self._demands.plan
         self._shapes = plan.input_shapes if plan else {}
-        self._loaded = loaded
+        self._loaded, self._lost_block = loaded, False
 
     def _current(self) -> Loaded:
         if (loaded := self._loaded) is None:
