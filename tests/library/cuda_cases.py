@@ -164,6 +164,23 @@ def test_an_unplanned_model_stops_at_the_cap_and_can_be_planned_from_that_input(
     assert session.plan.is_split and 0 < held() <= 30 * MIB
 
 
+def test_outputs_that_pile_up_on_the_gpu_stop_at_the_cap(held):
+    session, kept = load(chain((512, 512)).SerializeToString(), dims=ROWS), []
+
+    def keep_one():
+        kept.append(binding := session.io_binding())
+        binding.bind_cpu_input("x", floats(512, 512))
+        binding.bind_output("act0", "cuda")
+        session.run_with_iobinding(binding)
+
+    keep_one()
+    with pytest.raises(BudgetError, match="free earlier outputs"):
+        keep_one()
+    kept.clear()
+    keep_one()
+    assert held() <= session.plan.budget_bytes
+
+
 def test_calibration_measures_the_provider_inside_the_budget(held, cli, tmp_path):
     """The stand-in's kernels take no time, so only the path is checked."""
     result = cli("calibrate", "--budget", "1GiB", tmp_path / "profile.json")

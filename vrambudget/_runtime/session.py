@@ -231,6 +231,8 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
                 raise
             cause = first_line(error)
         remedy = "give sample_inputs= like this input" if self._shapes else "give shapes= to have it planned"
+        if method == "run_with_iobinding" and self._shapes:
+            remedy = "bind an output to the GPU only if plan.placement has its node there, free earlier outputs"
         raise BudgetError(f"The run needed more GPU memory than it may have ({cause}): {remedy}, or request more")
 
     def _keep_block(self, session: Any, block: Block, run_options: Any) -> None:
