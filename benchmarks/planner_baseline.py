@@ -62,7 +62,7 @@ def rule_seconds(problem: Problem, variants: Sequence[Sides], room_bytes: int) -
 
 def longest_prefix_seconds(problem: Problem, room_bytes: int) -> float:
     """The rule with its limit tuned by trial to fill the budget, which is more than ONNX Runtime does."""
-    groups = list(dict.fromkeys(problem.group_of[_in_order(problem)].tolist()))
+    groups = problem.in_order
     low, high = 0, len(groups) + 1
     while high - low > 1:
         middle = (low + high) // 2

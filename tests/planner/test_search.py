@@ -137,3 +137,26 @@ def test_a_repeated_node_takes_the_side_of_its_twin():
     weights = [weight("table", 8192, 256), weight("w", 256, 256)]
     proto = model([*nodes, node("Sub", "c,b", "y")], [value("ids", [256], TensorProto.INT64)], [value("y")], weights)
     assert planner(proto).plan(4 * MIB).placement == {"a": "cpu", "b": "cpu", "c": "gpu:0", "y": "gpu:0"}
+
+
+def test_a_prefix_is_taken_where_no_price_finds_it():
+    """Five results pile up on the GPU, which a price on weights cannot see."""
+    steps = [
+        "x,w64x256",
+        "n0,w256x256",
+        "x,x",
+        "x,w64x64",
+        "n0,w256x64",
+        "n0",
+        "n1,n1",
+        "n4,w64x512",
+        "n6",
+        "n3,w64x256",
+        "n8,w256x512",
+    ]
+    nodes = [node("MatMul" if "w" in s else "Sub" if "," in s else "Tanh", s, f"n{at}") for at, s in enumerate(steps)]
+    names = sorted({name for made in nodes for name in made.input if name[0] == "w"})
+    weights = [weight(name, *map(int, name[1:].split("x"))) for name in names]
+    planned = planner(model(nodes, [value("x", [1024, 64])], [value(f"n{at}") for at in (2, 5, 7, 9, 10)], weights))
+    budget = int(0.9 * planned.whole_model_bytes)
+    assert planned.plan(budget).latency_seconds <= longest_prefix_seconds(planned.analysis.problem, budget)

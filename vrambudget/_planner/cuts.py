@@ -108,7 +108,20 @@ class Search:
         spare = self.room_bytes - problem.memory(best).total_bytes
         small = self.worthwhile & (problem.own_weight_bytes <= spare)
         small &= problem.working_bytes <= problem.working_bytes[best].max(initial=0)
-        return self.between(best, network.cut(0.0, best, small), best)
+        return self._or_prefix(self.between(best, network.cut(0.0, best, small), best))
+
+    def _or_prefix(self, best: Choice) -> Choice:
+        """ONNX Runtime's own rule takes the nodes in order until one does not fit. Never be slower than that."""
+        problem, lengths = self.problem, range(self.problem.size + 1)
+
+        def prefix(length: int) -> Choice:
+            return problem.least | np.isin(np.arange(problem.size), problem.in_order[:length])
+
+        shortest = bisect.bisect_left(lengths, True, key=lambda n: problem.seconds(prefix(n)) < problem.seconds(best))
+        if shortest in lengths and self._fits(prefix(shortest)):
+            too_long = bisect.bisect_left(lengths, True, shortest + 1, key=lambda n: not self._fits(prefix(n)))
+            return min(best, prefix(shortest), prefix(too_long - 1), key=problem.seconds)
+        return best
 
     def _with_islands(self, limit: float, best: Choice) -> Choice:
         """Where large tensors crowd the GPU, keep them on the host, but for the groups that repay their own copies."""

@@ -109,6 +109,12 @@ class Problem:
         return self.memory(choice).total_bytes <= room_bytes
 
     @cached_property
+    def in_order(self) -> NDArray[np.int64]:
+        """The groups, by their first node to run when there are no copies."""
+        groups = self.group_of[self.flows.schedule([False] * len(self.flows.nodes)).order].tolist()
+        return np.array([group for group in dict.fromkeys(groups) if group >= 0], np.int64)
+
+    @cached_property
     def working_bytes(self) -> NDArray[np.int64]:
         """For each group, the most that one of its nodes reads, writes and needs as workspace."""
         by_node = np.array([sum(size for size, _ in sizes) for sizes in self.flows.workspaces], np.int64)
