@@ -2,7 +2,7 @@
 
 import ctypes
 import dataclasses
-import resource
+import re
 from pathlib import Path
 
 import numpy as np
@@ -67,9 +67,13 @@ def test_without_the_block_that_budget_is_too_small(held):
     assert held() > whole
 
 
+def peak_host_bytes():
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
 def test_the_block_costs_no_host_memory(held):
     """The stand-in's device memory is the host's, and counts once."""
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    before = peak_host_bytes()
     source = model(
         [node("Relu", "x", "a"), node("Expand", "a,to", "b"), node("ReduceMax", "b", "y")],
         [value("x", [1])],
@@ -78,7 +82,7 @@ def test_the_block_costs_no_host_memory(held):
     )
     session = load(source.SerializeToString())
     assert held() >= 600 * MIB == pytest.approx(session.plan.gpu_peak_bytes, rel=0.01)
-    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before < held() + 100 * MIB
+    assert peak_host_bytes() - before < held() + 100 * MIB
 
 
 def test_a_whole_model_whose_input_stays_on_the_host_gets_its_block(held):
