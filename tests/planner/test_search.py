@@ -1,6 +1,7 @@
 """The search, on random graphs and against trying every placement."""
 
 import dataclasses
+import gc
 import itertools
 
 import numpy as np
@@ -106,6 +107,7 @@ def test_nodes_that_the_cpu_lacks_stay_on_the_gpu_or_the_budget_is_refused():
     assert (placement["a"], placement["y"]) == ("cpu", "gpu:0")
     with pytest.raises(InputError, match=r"CPU cannot run.*'y' \(Mul\).*ask for"):
         planned.plan(2048)
+    assert gc.isenabled()
 
 
 def test_a_sweep_runs_from_the_smallest_useful_budget_to_the_whole_model():

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,6 +29,18 @@ _CACHED_PLANS = 256
 
 def default_cache_dir() -> Path:
     return platformdirs.user_cache_path("vrambudget") / "plans"
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes many small lists and few cycles, and looking for cycles among them takes a fifth of its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class Planner:
@@ -71,7 +84,8 @@ class Planner:
     def analysis(self) -> "Analysis":
         from .analysis import Analysis  # A cached plan needs neither SciPy nor HiGHS, which are slow to import.
 
-        return Analysis(self._request, self._progress)
+        with _collector_paused():
+            return Analysis(self._request, self._progress)
 
     @property
     def whole_model_bytes(self) -> int:
@@ -113,7 +127,8 @@ class Planner:
             budget = self.whole_model_bytes if budget is None else budget.of(self.whole_model_bytes)
         if budget < 0:
             raise InputError(f"The budget cannot be {budget}: give 0 or more")
-        return self.analysis.plan(budget)
+        with _collector_paused():
+            return self.analysis.plan(budget)
 
 
 def make_plan(model: ModelSource, budget_bytes: int | Share | None, **options: Any) -> Plan:
