@@ -158,6 +158,9 @@ def test_a_run_that_others_crowded_out_is_tried_again_alone(monkeypatch, concurr
 def test_an_unplanned_model_stops_at_the_cap_and_can_be_planned_from_that_input(held, tmp_path):
     path = gpu_models.encoder(tmp_path / "model.onnx", layers=2, width=128, vocabulary=50000)
     small, large = ({"input_ids": np.ones(shape, np.int64)} for shape in ((1, 8), (8, 512)))
+    runtime = ctypes.CDLL("libcudart.so.13")
+    now, peak = (ctypes.c_uint64.in_dll(runtime, name) for name in ("held_bytes", "peak_bytes"))
+    before = peak.value = now.value
     session = InferenceSession(path, None, ["cuda"], budget="130MiB", overhead="100MiB")
     with pytest.raises(BudgetError, match=r"Available memory of.*give shapes="):
         session.run(None, large)
@@ -165,7 +168,8 @@ def test_an_unplanned_model_stops_at_the_cap_and_can_be_planned_from_that_input(
     del session
     session = InferenceSession(path, None, ["cuda"], budget="130MiB", overhead="100MiB", replan=True)
     assert session.run(None, large)[0].shape == (8, 512, 128)
-    assert session.plan.is_split and 0 < held() <= 30 * MIB
+    assert session.plan.is_split and session.plan.uses_gpu and 0 < held() <= 30 * MIB
+    assert 24 * MIB < peak.value - before <= 30 * MIB
 
 
 def test_outputs_that_pile_up_on_the_gpu_stop_at_the_cap(held):
