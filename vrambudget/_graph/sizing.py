@@ -2,7 +2,6 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from graphlib import CycleError, TopologicalSorter
 
 import numpy as np
 import onnx
@@ -15,7 +14,7 @@ from .operators import RANDOM, Operators, Outputs, Partial
 from .samples import Observed
 from .source import MAX_NODES, Model
 from .tensors import HALF_TYPES, Graph, Node, Shape, Spec, Tensor, UnknownShapeError, stored_spec
-from .walk import attribute, captured_names, domain_of, stored_tensors, subgraphs
+from .walk import attribute, captured_names, dependency_order, domain_of, stored_tensors, subgraphs
 
 _MAX_VISITS = 5 * MAX_NODES
 # Folding runs a node on the CPU, which can only move half-precision tensors about.
@@ -75,7 +74,7 @@ class _Sizer:
         protos, kept = list(proto.node), set(results)
         nodes: dict[int, Node] = {}
         seen: dict[object, Node] = {}
-        for index in _dependency_order(protos):
+        for index in dependency_order(protos):
             try:
                 nodes[index] = self.node(protos[index], scope, declared, kept, seen)
             except InputError:
@@ -201,21 +200,6 @@ def _find(scope: Scope, name: str) -> Tensor:
     if name not in scope:
         raise InputError(f"The model reads the tensor {name!r}, which nothing makes: export it again")
     return scope[name]
-
-
-def _dependency_order(nodes: Sequence[onnx.NodeProto]) -> list[int]:
-    """ONNX Runtime accepts nodes in any order."""
-    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    parents = {
-        index: [makers[name] for name in (*node.input, *captured_names(node)) if name in makers]
-        for index, node in enumerate(nodes)
-    }
-    if all(parent < index for index, found in parents.items() for parent in found):
-        return list(parents)
-    try:
-        return list(TopologicalSorter(parents).static_order())
-    except CycleError as error:
-        raise InputError(f"Node {nodes[error.args[1][0]].name!r} depends on itself: export the model again") from None
 
 
 def _constant(node: onnx.NodeProto) -> Spec:

@@ -1,9 +1,12 @@
 """Ways through a model's protobuf messages, and through a graph in ONNX Runtime's order."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import onnx
+
+from .._errors import InputError
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
@@ -50,6 +53,21 @@ def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
 def domain_of(item: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
     """The ONNX domain has two spellings; this gives the empty one."""
     return "" if item.domain == "ai.onnx" else str(item.domain)
+
+
+def dependency_order(nodes: Sequence[onnx.NodeProto]) -> list[int]:
+    """ONNX Runtime accepts nodes in any order."""
+    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    parents = {
+        index: [makers[name] for name in (*node.input, *captured_names(node)) if name in makers]
+        for index, node in enumerate(nodes)
+    }
+    if all(parent < index for index, found in parents.items() for parent in found):
+        return list(parents)
+    try:
+        return list(TopologicalSorter(parents).static_order())
+    except CycleError as error:
+        raise InputError(f"Node {nodes[error.args[1][0]].name!r} depends on itself: export the model again") from None
 
 
 def execution_order(parents: Sequence[Sequence[int]]) -> list[int]:

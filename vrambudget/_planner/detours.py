@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping
 import onnx
 
 from .._costs.flows import first_host_input
-from .._graph.walk import all_nodes, captured_names, execution_order
+from .._graph.walk import all_nodes, captured_names, dependency_order
 from .rules import SMALL_WEIGHT_ELEMENTS
 
 _LEAVE_ON_HOST = frozenset({"OptionalHasElement", "SequenceLength", "Shape", "Size"})
@@ -34,7 +34,8 @@ def add_detours(
     neutral |= {tensor.name for tensor in graph.initializer if math.prod(tensor.dims) <= SMALL_WEIGHT_ELEMENTS}
     constant = {"", *(tensor.name for tensor in graph.initializer)}
     detoured: dict[str, str] = {}
-    for node in _in_order(graph):
+    for index in dependency_order(graph.node):
+        node = graph.node[index]
         captured = captured_names(node)
         reads = [*node.input, *captured]
         may_move = neutral.issuperset(node.input)
@@ -63,10 +64,3 @@ def _take_detours(node: onnx.NodeProto, names: set[str], detoured: dict[str, str
         for place, name in enumerate(inner.input):
             if name in names:
                 inner.input[place] = detoured.setdefault(name, f"vrambudget_detour_{len(detoured)}")
-
-
-def _in_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
-    reads = ((*node.input, *captured_names(node)) for node in graph.node)
-    parents = [sorted({makers[name] for name in names if name in makers}) for names in reads]
-    return [graph.node[index] for index in execution_order(parents)]

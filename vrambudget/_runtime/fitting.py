@@ -176,10 +176,10 @@ class Fitting:
         model, target, block = self.request.model, self.live.target, None
         session = self._open(_planner.prepare(model, plan), limit_bytes, limit_bytes, patterns)
         if target.is_capped:
-            if not gpu_input(session):
+            if not (input_name := gpu_input(session)):
                 del session  # There is no room for two.
                 session = self._open(_planner.prepare(model, plan, always=True), limit_bytes, limit_bytes, patterns)
-            block = Block(gpu_input(session) or BLOCK_INPUT, _block_bytes(plan) * (1 + patterns))
+            block = Block(input_name or BLOCK_INPUT, _block_bytes(plan) * (1 + patterns))
         if strays := _planner.misplaced(plan, session):
             raise UnavailableError(
                 f"it took {len(strays)} nodes that were planned for the CPU, such as {strays[0]!r}: "
